@@ -18,6 +18,11 @@ SPECIAL = ["<s>", "</s>", "<|im_start|>", "<|im_end|>"]
 _SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
 _DENSE = _SIZES | {"intermediate_size": 48, "num_key_value_heads": 2}
 _WINDOW = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"], "head_dim": 8}
+_LATENT = {"q_lora_rank": 16, "kv_lora_rank": 16, "qk_nope_head_dim": 8, "qk_rope_head_dim": 4, "v_head_dim": 8}
+_LATENT |= {"num_key_value_heads": 4}
+_GROUPED_EXPERTS = {"n_routed_experts": 4, "num_experts_per_tok": 2, "n_group": 1, "topk_group": 1}
+_DELTA_NET = {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+_DELTA_NET |= {"linear_key_head_dim": 8, "linear_value_head_dim": 8}
 ARCHITECTURES = {
     "llama": _DENSE | {"tie_word_embeddings": True},
     "mistral": _DENSE | {"sliding_window": 5},
@@ -26,6 +31,7 @@ ARCHITECTURES = {
     | _WINDOW
     | {"attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0, "query_pre_attn_scalar": 4},
     "gemma3_text": _DENSE | _WINDOW,
+    "gemma4_text": _DENSE | _WINDOW | {"global_head_dim": 264, "vocab_size_per_layer_input": VOCABULARY},
     "granite": _DENSE | {"logits_scaling": 4.0},
     "phi": _DENSE,
     "phi3": _DENSE,
@@ -34,6 +40,8 @@ ARCHITECTURES = {
     "gpt_oss": _DENSE | _WINDOW | {"num_local_experts": 4, "num_experts_per_tok": 2},
     "mixtral": _DENSE | {"num_local_experts": 4},
     "lfm2": _DENSE | {"layer_types": ["conv", "full_attention"]},
+    "deepseek_v3": _DENSE | _LATENT | {"moe_intermediate_size": 16, "first_k_dense_replace": 1} | _GROUPED_EXPERTS,
+    "qwen3_5_text": _DENSE | _DELTA_NET | {"head_dim": 8, "layer_types": ["linear_attention", "full_attention"]},
 }
 
 

@@ -1,9 +1,8 @@
 """Every family trains with the gradient of its own padded forward pass, on whichever path fits it."""
 
 import copy
-import sys
-import types
-from functools import cache, partial
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,12 +12,15 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from lorakeet.api.plan import Plan
 from lorakeet.api.reasons import JobError, Reason
 from lorakeet.api.spec import Spec
+from lorakeet_trainer.data.answers import Answer
 from lorakeet_trainer.runs.identity import resolve
 from lorakeet_trainer.training import probe
+from lorakeet_trainer.training.attention import interface, selection
 from lorakeet_trainer.training.batches import flatten
 from lorakeet_trainer.training.feeding import label_count
 from lorakeet_trainer.training.fused import compiling
 from lorakeet_trainer.training.fused.fitting import fuse
+from lorakeet_trainer.training.generating import generate
 from lorakeet_trainer.training.group import Group
 from lorakeet_trainer.training.loading import load_base
 from lorakeet_trainer.training.methods import apply_method, trainable
@@ -34,7 +36,7 @@ CPU = Group(0, 1, torch.device("cpu"))
 SPEC = resolve(
     Spec.model_validate({"model": {"uri": "a/b"}, "data": {"train": [{"uri": "x"}]}, "method": {"lora": {"rank": 2}}})
 )
-PADDED = {"falcon", "gpt_oss", "lfm2"}  # ALiBi, attention sinks, and a convolution along the row.
+PADDED = {"falcon", "lfm2", "qwen3_5_text"}  # ALiBi, a convolution along the row, and a recurrence.
 
 
 def tuned(architecture, **changes):
@@ -50,11 +52,13 @@ def gradient(model, loss):
     return torch.cat([each.flatten() for each in torch.autograd.grad(loss, list(trainable(model).values()))])
 
 
-def assert_plain_step(model, path, group=CPU, dtype=torch.float32, tolerance=1e-4):
+def assert_plain_step(model, path, group=CPU, dtype=torch.float32, tolerance=1e-4, warning=None, tile=None):
     plain, scorer = copy.deepcopy(model), Scorer(model, dtype)
-    scorer.last_mlp = fuse(scorer.base, dtype, group.device, sharded=False)
+    scorer.fusion = fuse(scorer.base, dtype, group.device, sharded=False)
     warnings = probe.choose_attention(scorer, None, random_tree(0)[0], 30, group)
-    assert (scorer.attention, bool(warnings)) == (path, path == "padded")
+    assert (scorer.attention, len(warnings)) == (path, int(path == "padded" or bool(warning))), warnings
+    assert not warning or warning in warnings[0]
+    scorer.fusion.tile(tile)
     for sequences in map(random_tree, range(3)):
         expected, batch = padded_loss(plain, sequences), flatten(sequences, group.device, path)
         actual = token_loss(scorer(batch), batch) / label_count(sequences)
@@ -69,28 +73,89 @@ def test_loss_and_gradient_equal_the_models_own(architecture):
     assert_plain_step(tuned(architecture), "padded" if architecture in PADDED else "sdpa")
 
 
-@pytest.mark.parametrize("architecture", ["llama", "mistral", "gemma2"])
-def test_the_flash_call_means_the_same_under_that_kernels_documented_semantics(architecture, monkeypatch):
-    monkeypatch.setitem(sys.modules, "flash_attn.flash_attn_interface", flash_reference)
-    monkeypatch.setattr(probe, "flash_is_usable", lambda *_: True)
-    assert_plain_step(tuned(architecture), "flash")
+@pytest.mark.parametrize("architecture", ["llama", "gpt2", "phi3", "mixtral", "lfm2"])
+def test_an_mlp_in_tiles_gives_the_same(architecture):
+    scorer = assert_plain_step(tuned(architecture), "padded" if architecture in PADDED else "sdpa", tile=7)
+    assert len(scorer.fusion.mlps) == 2
 
 
-def test_a_flash_kernel_whose_gradient_is_wrong_is_passed_over(monkeypatch):
+def kernel_names(scorer):
+    return [each.name for each in scorer.kernels]
+
+
+@pytest.mark.parametrize("architecture", ["llama", "mistral", "gpt_oss", "deepseek_v3"])
+def test_torchs_flash_kernel_takes_windows_sinks_and_latent_attention(architecture):
+    with flash_reference.on_cpu(package=False):
+        assert kernel_names(assert_plain_step(tuned(architecture), "flash")) == ["torch's flash kernel"] * 2
+
+
+def test_capped_scores_use_flash_attn_and_a_warning_says_when_it_is_missing():
+    with flash_reference.on_cpu():
+        assert kernel_names(assert_plain_step(tuned("gemma2"), "flash")) == ["flash-attn"] * 2
+    with flash_reference.on_cpu(package=False):
+        assert_plain_step(tuned("gemma2"), "sdpa", warning="flash-attn, which is not installed")
+
+
+def test_one_layer_with_large_heads_leaves_the_others_on_flash():
+    with flash_reference.on_cpu():
+        scorer = assert_plain_step(tuned("gemma4_text"), "flash", warning="heads of 264")
+    assert kernel_names(scorer) == ["torch's flash kernel", "torch's CPU kernel"]
+
+
+def wrong_backward(*tensors, **options):
+    flash_reference._flash_attn_varlen_backward(*tensors, **options)
+    tensors[7].zero_()
+
+
+@pytest.mark.parametrize(("package", "path"), [(True, "flash"), (False, "sdpa")])
+def test_a_flash_kernel_whose_gradient_is_wrong_is_passed_over_with_a_warning(package, path):
+    with flash_reference.on_cpu(wrong_backward, package=package):
+        assert_plain_step(tuned("llama"), path, warning="torch's flash kernel gave a wrong gradient")
+
+
+def test_a_newer_flash_implementation_that_fails_is_switched_off_again(monkeypatch):
+    registry = torch.nn.attention._registry
+    monkeypatch.setitem(registry._FLASH_ATTENTION_IMPLS, "FA4", lambda: SimpleNamespace(remove=lambda: None))
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
+    selection.activate_newer_flash(CPU.device)  # FA3 is not installed.
+    assert registry.current_flash_attention_impl() == "FA4"
+
     def backward(*tensors, **options):
-        flash_reference._flash_attn_varlen_backward(*tensors, **options)
-        tensors[7].zero_()
+        newer = registry.current_flash_attention_impl()
+        (wrong_backward if newer else flash_reference._flash_attn_varlen_backward)(*tensors, **options)
 
-    kernel = types.SimpleNamespace(**vars(flash_reference) | {"_flash_attn_varlen_backward": backward})
-    monkeypatch.setitem(sys.modules, "flash_attn.flash_attn_interface", kernel)
-    monkeypatch.setattr(probe, "flash_is_usable", lambda *_: True)
-    assert_plain_step(tuned("llama"), "sdpa")
+    with flash_reference.on_cpu(backward):
+        assert_plain_step(tuned("llama"), "flash", warning="FlashAttention 2, since FA4 gave a wrong gradient")
+
+
+def probed(model, dtype):
+    scorer = Scorer(model, dtype)
+    return probe.choose_attention(scorer, None, random_tree(0)[0], 30, CPU)
+
+
+def test_in_16_bits_one_token_that_is_rounded_otherwise_is_no_reason_to_pad():
+    model = tuned("llama")
+
+    def as_another_expert_would(_module, _arguments, output):
+        flat = model.config._attn_implementation == interface.NAME
+        return output.index_fill(1, torch.tensor([7]), 1.0) if flat else output
+
+    model.get_base_model().model.layers[-1].register_forward_hook(as_another_expert_would)
+    assert probed(model, torch.bfloat16) == []
+
+
+def test_in_16_bits_a_small_leak_between_rows_is_found():
+    model = tuned("llama")
+    model.get_base_model().model.norm.register_forward_hook(
+        lambda _module, _arguments, x: x + 0.05 * torch.nn.functional.pad(x, (0, 0, 1, -1))
+    )
+    assert "rows in a flat batch affect each other" in probed(model, torch.bfloat16)[0]
 
 
 @pytest.mark.parametrize("architecture", ["llama", "qwen3", "gemma3_text"])
 def test_every_norm_projection_rotation_and_mlp_is_fused_in_training(architecture, tmp_path):
     model = apply_method(load(save_tiny_model(tmp_path, architecture)), SPEC)
-    assert fuse(model.get_base_model(), torch.float32, CPU.device, sharded=False) is not None
+    assert fuse(model.get_base_model(), torch.float32, CPU.device, sharded=False).last_mlp is not None
     model.eval().train().get_base_model().train()
     kinds = ("RMSNorm", "MLP", "Attention")
     parts = [each for each in model.modules() if type(each).__name__.endswith(kinds) or hasattr(each, "lora_A")]
@@ -102,31 +167,45 @@ def test_an_mlp_that_only_looks_familiar_is_left_as_it_is():
     model = tuned("llama")
     for layer in model.get_base_model().model.layers:
         layer.mlp.act_fn = torch.nn.Sequential(torch.nn.SiLU(), torch.nn.Hardtanh(-7, 7))
-    assert assert_plain_step(model, "sdpa").last_mlp is None
+    assert assert_plain_step(model, "sdpa").fusion.last_mlp is None
 
 
-@pytest.mark.parametrize("works", [True, False])
-def test_the_pointwise_steps_trace_as_whole_graphs_and_a_broken_compiler_costs_only_speed(works, monkeypatch):
+@pytest.fixture
+def compile_with(monkeypatch):
+    def use(backend):
+        torch.compiler.reset()
+        monkeypatch.setattr(compiling, "DEVICES", {"cpu"})
+        monkeypatch.setattr(compiling, "WARNINGS", [])
+        monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
+        compiling._compiled.cache_clear()
+
+    yield use
+    compiling._compiled.cache_clear()
+
+
+def test_each_pointwise_step_compiles_once_for_each_width_through_training_evaluation_and_generation(compile_with):
     graphs = []
+    compile_with(lambda graph, _inputs: graphs.append(graph) or graph)
+    scorer = assert_plain_step(tuned("qwen3"), "sdpa")
+    # Norms of two widths, rotation and the MLP's product, each in both directions, and the head.
+    assert len(graphs) == 9
+    with torch.no_grad():
+        scorer(flatten(random_tree(5), CPU.device))
+        answers = [Answer(each.ids, each.ids[:0]) for each in random_tree(6)]
+        generate(scorer, answers, [3] * len(answers), [3], 10_000, CPU)
+    assert (len(graphs), compiling.WARNINGS) == (9, [])
 
-    def backend(graph, _inputs):
-        graphs.append(graph)
-        return graph if works else 1 / 0
 
-    torch.compiler.reset()
-    monkeypatch.setattr(compiling, "DEVICES", {"cpu"})
-    monkeypatch.setattr(
-        compiling, "_compiled", cache(partial(torch.compile, backend=backend, dynamic=True, fullgraph=True))
-    )
+def test_a_broken_compiler_costs_only_speed(compile_with):
+    compile_with(lambda *_: 1 / 0)
     assert_plain_step(tuned("llama"), "sdpa")
-    assert (len(graphs) >= 4, bool(compiling.DEVICES)) == (works, works)
+    assert "torch.compile does not work here" in "".join(compiling.WARNINGS)
 
 
 @pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("architecture", ["llama", "mistral", "gemma2"])
+@pytest.mark.parametrize("architecture", ["llama", "mistral", "gpt_oss"])
 def test_the_real_flash_kernel_gives_the_plain_gradient(architecture):
-    pytest.importorskip("flash_attn")
     group = Group(0, 1, torch.device("cuda"))
     assert_plain_step(tuned(architecture).cuda(), "flash", group, torch.bfloat16, 0.1)
 

@@ -136,7 +136,7 @@ def test_logits_are_fp32_over_a_16_bit_head():
         torch.nn.functional.linear(hidden.double(), head.weight.double(), head.bias.double()).log_softmax(-1).diagonal()
     )
     torch.testing.assert_close(
-        log_probabilities(hidden, head, targets, LogitShape()).double(), exact, atol=1e-4, rtol=0
+        log_probabilities(hidden, head, targets, LogitShape(), 4).double(), exact, atol=1e-4, rtol=0
     )
 
 

@@ -1,6 +1,5 @@
 """A tree holds each beginning once, is dealt so that it stays so, and attends as its rows would alone."""
 
-import sys
 from unittest import mock
 
 import numpy as np
@@ -11,7 +10,8 @@ from hypothesis import strategies as st
 
 from lorakeet_trainer.data.tokens import Sequence
 from lorakeet_trainer.training.attention import pieces
-from lorakeet_trainer.training.attention.kernels import CpuKernel, FlashKernel, Kernel
+from lorakeet_trainer.training.attention.flash import FlashAttnKernel, TorchFlashKernel
+from lorakeet_trainer.training.attention.masked import CpuKernel, MatmulKernel, SdpaKernel
 from lorakeet_trainer.training.attention.tree import attend
 from lorakeet_trainer.training.batches import flatten
 from lorakeet_trainer.training.dealing import IDLE, deal
@@ -66,43 +66,76 @@ def test_rows_that_share_nothing_are_dealt_evenly():
     assert [len(beginnings(share[0])) for share in shares] == [110, 110]
 
 
-def alone(query, key, value, window, softcap):
+def alone(query, key, value, window, softcap, sinks):
     key, value = (each.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for each in (key, value))
     scores = torch.einsum("qhd,khd->hqk", query, key) * 0.3
     scores = softcap * torch.tanh(scores / softcap) if softcap else scores
     visible = torch.ones(len(query), len(query)).tril().triu(1 - (window or len(query))).bool()
-    return torch.einsum("hqk,khd->qhd", scores.masked_fill(~visible, -torch.inf).softmax(-1), value)
+    weights = scores.masked_fill(~visible, -torch.inf).exp()
+    total = weights.sum(-1, keepdim=True) + (0 if sinks is None else sinks.exp()[:, None, None])
+    return torch.einsum("hqk,khd->qhd", weights / total, value)
 
 
 @pytest.mark.parametrize(
-    ("kind", "softcap"), [(Kernel, None), (Kernel, 0.7), (CpuKernel, None), (FlashKernel, None), (FlashKernel, 0.7)]
+    ("kind", "softcap", "has_sinks"),
+    [
+        (SdpaKernel, None, False),
+        (MatmulKernel, None, False),
+        (MatmulKernel, 0.7, True),
+        (CpuKernel, None, False),
+        (CpuKernel, None, True),
+        (TorchFlashKernel, None, False),
+        (TorchFlashKernel, None, True),
+        (FlashAttnKernel, 0.7, False),
+    ],
 )
-@given(sequences=trees, window=st.sampled_from([None, 1, 4, 30]), block=st.sampled_from([3, 16, 96]))
-def test_attention_and_its_gradient_are_those_of_each_row_alone(kind, softcap, sequences, window, block):
-    tree = grow([each.ids for each in sequences])
-    with mock.patch.dict(pieces.BLOCK_QUERIES, cpu=block), mock.patch.object(pieces, "GATHERED_PER_TOKEN", 1):
-        layout = pieces.lay_out(tree, CPU, flash=kind is FlashKernel)
+@given(
+    sequences=trees,
+    window=st.sampled_from([None, 1, 4, 30]),
+    block=st.sampled_from([3, 16, 96]),
+    sizes=st.sampled_from([(8, 8), (12, 6)]),
+    share=st.booleans(),
+)
+def test_attention_and_its_gradient_are_those_of_each_row_alone(
+    kind, softcap, has_sinks, sequences, window, block, sizes, share
+):
+    tree = grow([each.ids for each in sequences], share=share)
     torch.manual_seed(0)
-    inputs = [torch.randn(len(tree.ids), heads, 8, requires_grad=True) for heads in (4, 2, 2)]
-    expected = torch.cat([alone(*(each[path] for each in inputs), window, softcap) for path in tree.paths])
-    upstream = torch.randn_like(expected)
-    with mock.patch.dict(sys.modules, {"flash_attn.flash_attn_interface": flash_reference}):
-        actual = attend(*inputs, kind(layout, 0.3, window, softcap))[np.concatenate(tree.paths)]
-        gradients = [torch.autograd.grad(each, inputs, upstream) for each in (actual, expected)]
+    shapes = [(4, sizes[0]), (2, sizes[0]), (2, sizes[1])]
+    inputs = [torch.randn(len(tree.ids), *shape, requires_grad=True) for shape in shapes]
+    sinks = torch.randn(4, requires_grad=True) if has_sinks else None
+    expected = torch.cat([alone(*(each[path] for each in inputs), window, softcap, sinks) for path in tree.paths])
+    grad_output = torch.randn_like(expected)
+    with (
+        flash_reference.on_cpu(),
+        mock.patch.dict(pieces.BLOCK_QUERIES, cpu=block),
+        mock.patch.object(pieces, "GATHERED_PER_TOKEN", 1),
+    ):
+        actual = attend(*inputs, kind(pieces.Layout(tree, CPU), 0.3, window, softcap), sinks)
+        actual = actual[np.concatenate(tree.paths)]
+        leaves = [*inputs, sinks] if has_sinks else inputs
+        gradients = [torch.autograd.grad(each, leaves, grad_output) for each in (actual, expected)]
     torch.testing.assert_close(actual, expected, atol=1e-5, rtol=1e-4)
     torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("kind", [Kernel, CpuKernel, FlashKernel])
-def test_a_long_prefix_is_neither_kept_nor_gathered_once_for_every_row(kind, monkeypatch):
-    monkeypatch.setitem(sys.modules, "flash_attn.flash_attn_interface", flash_reference)
+@pytest.mark.parametrize("kind", [SdpaKernel, MatmulKernel, CpuKernel, TorchFlashKernel])
+def test_a_long_prefix_is_neither_kept_nor_gathered_once_for_every_row(kind):
     tree = grow([each.ids for each in under(np.full(300, 99), [3] * 60)])
-    layout, kept = pieces.lay_out(tree, CPU, flash=kind is FlashKernel), []
+    kernel, kept = kind(pieces.Layout(tree, CPU), 1.0), []
     inputs = [torch.randn(480, 2, 8, requires_grad=True) for _ in range(3)]
-    with torch.autograd.graph.saved_tensors_hooks(lambda each: kept.append(each.numel()) or each, lambda each: each):
-        attend(*inputs, kind(layout, 1.0))
+    with (
+        flash_reference.on_cpu(),
+        torch.autograd.graph.saved_tensors_hooks(lambda each: kept.append(each.numel()) or each, lambda each: each),
+    ):
+        attend(*inputs, kernel)
     assert sum(kept) <= 480 * 2 * (4 * 8 + 1)  # Queries, keys, values, outputs, and a sum for each.
-    assert max(len(piece.keys) for piece in layout.pieces) <= 4 * 480
+    assert max(len(torch.arange(480)[piece.keys]) for piece in kernel.pieces) <= 4 * 480
+
+
+def test_rows_that_share_nothing_need_no_gather():
+    layout = flatten(under([], [30, 7, 12]), CPU, "flash").layout
+    assert [piece.keys for piece in layout.segments] == [slice(0, 46)]
 
 
 def dealt(sequences, *arguments, **options):

@@ -78,8 +78,10 @@ def _load(folder: Path, base: str | None, record: Json) -> tuple[Any, list[_Spea
     from peft import PeftModel
     from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, logging
 
-    from lorakeet_trainer.training.quantising import quantization_options
+    from lorakeet_trainer.training.group import avoid_cudnn_attention
+    from lorakeet_trainer.training.quantising import quantise_weights_only, quantization_options
 
+    avoid_cudnn_attention()
     logging.set_verbosity_error()
     logging.disable_progress_bar()
     on_gpu = torch.cuda.is_available()
@@ -89,7 +91,9 @@ def _load(folder: Path, base: str | None, record: Json) -> tuple[Any, list[_Spea
         # With trust_remote_code left out, transformers asks before it runs a model's own code.
         options = quantization_options(AutoConfig.from_pretrained(name, revision=revision), quantization, dtype)
         options |= {"dtype": dtype, "device_map": "auto" if on_gpu else "cpu", "use_kernels": False}
-        return AutoModelForCausalLM.from_pretrained(name, revision=revision, **options)
+        model = AutoModelForCausalLM.from_pretrained(name, revision=revision, **options)
+        quantise_weights_only(model)
+        return model
 
     try:
         # A checkpoint in its run folder has none of its own.

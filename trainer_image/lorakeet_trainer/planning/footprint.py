@@ -7,7 +7,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from lorakeet_trainer.runs.record import Footprint
-from lorakeet_trainer.training.fused.projections import is_plain_lora
+from lorakeet_trainer.training.fused.adapters import is_plain_lora
 from lorakeet_trainer.training.quantising import stored_format
 from lorakeet_trainer.training.structure import base_of, decoder_layers, gated_mlps, norms, output_head
 

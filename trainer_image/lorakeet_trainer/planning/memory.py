@@ -17,6 +17,10 @@ def bucket_elements(plan: Plan) -> int:
     return min(MOST_BUCKET_ELEMENTS, 2 * plan.trainable_parameters)
 
 
+def head_chunk_rows(device: str, tokens: int, vocabulary: int) -> int:
+    return min(max(tokens // 4, 512), 2048) if device == "cuda" else max(64, (1 << 24) // vocabulary)
+
+
 def estimate(spec: Spec, plan: Plan, model: Footprint, longest: int) -> Memory:
     size = 4 if plan.precision == "fp32" else 2
     return Memory(

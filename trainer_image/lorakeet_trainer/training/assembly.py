@@ -56,11 +56,10 @@ def assemble(assignment: Assignment, tokens: TokenSet, group: Group, make_optimi
         base.activation_checkpointing_enable(activation_checkpointing_kwargs={"use_reentrant": False})
         base.disable_input_require_grads()
 
-    scorer = Scorer(model, DTYPES[plan.precision], spec.training.neftune_alpha, logits=not scores)
-    scorer.last_mlp = fuse(scorer.base, scorer.dtype, group.device, sharded=plan.zero_stage == 3)
+    scorer = Scorer(model, DTYPES[plan.precision], spec.training.neftune_alpha, logits=not scores).eval()
+    scorer.fusion = fuse(scorer.base, scorer.dtype, group.device, sharded=plan.zero_stage == 3)
     optimizer = make_optimizer(list(trainable(model).values()), spec.training)
     engine = Engine(scorer, optimizer, plan, spec.training.max_grad_norm, group)
-    scorer.eval()
     sample, longest = tokens.sequences(tokens.train[:1])[0], tokens.longest() + (ppo.max_new_tokens if ppo else 0)
     warnings += choose_attention(scorer, spec.runtime.attention, sample, longest, group)
     scorer.train()
@@ -91,7 +90,7 @@ def _as_it_begins(reference: Any, policy: Scorer, plan: Plan, group: Group) -> S
         parameter.data.copy_(policy.model.get_parameter(name).data)
     scorer = frozen_scorer(reference, plan, group.device, logits=True)
     scorer.use(policy.attention)
-    scorer.logit_shape = policy.logit_shape
+    scorer.selector, scorer.logit_shape = policy.selector, policy.logit_shape
     return scorer
 
 

@@ -7,7 +7,7 @@ import torch
 
 from lorakeet.api.spec_hardware import Attention
 from lorakeet_trainer.data.tokens import Sequence
-from lorakeet_trainer.training.attention.pieces import Layout, lay_out, to_device
+from lorakeet_trainer.training.attention.pieces import Layout, to_device
 from lorakeet_trainer.training.prefix_tree import grow, needed
 
 
@@ -40,9 +40,12 @@ def flatten(sequences: list[Sequence], device: torch.device, attention: Attentio
     weights = np.concatenate([each.weights[1:][place] for each, place in zip(sequences, places, strict=True)])
     predictions, labels = np.unique(predictors << 32 | targets.astype(np.int64), return_inverse=True)
     lengths = [segment.stop - segment.start for segment in tree.segments]
+    layout = Layout(tree, device)
+    if attention != "padded":  # Made here, since this may be a thread that works ahead.
+        _ = layout.segments if attention == "flash" else (layout.blocks, layout.ends)
     return MicroBatch(
         ids=to_device(tree.ids, device),
-        layout=lay_out(tree, device, flash=attention == "flash"),
+        layout=layout,
         lengths=lengths,
         row_lengths=to_device(np.repeat([len(segment.path) for segment in tree.segments], lengths), device),
         wanted=to_device(np.unique(predictors), device),

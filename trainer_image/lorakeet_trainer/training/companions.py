@@ -67,5 +67,5 @@ def load_reward_model(untouched: Any, assignment: Assignment, plan: Plan, device
 
 def frozen_scorer(model: Any, plan: Plan, device: torch.device, *, logits: bool) -> Scorer:
     scorer = Scorer(model.requires_grad_(False), DTYPES[plan.precision], logits=logits).eval()
-    scorer.last_mlp = fuse(scorer.base, scorer.dtype, device, sharded=False)
+    scorer.fusion = fuse(scorer.base, scorer.dtype, device, sharded=False)
     return scorer

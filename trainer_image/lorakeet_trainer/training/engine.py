@@ -59,6 +59,7 @@ def zero_settings(plan: Plan) -> Json:
         "zero_allow_untested_optimizer": True,
         "zero_force_ds_cpu_optimizer": False,
         "zero_optimization": zero,
+        "timers": {"throughput": {"enabled": False}},  # It synchronises the GPU before every micro-batch.
     }
 
 
@@ -70,7 +71,7 @@ class Engine:
         self.shapes = {name: getattr(each, "ds_shape", each.shape) for name, each in self.parameters.items()}
         self.optimizer = optimizer
         self.stage = plan.zero_stage
-        self._group = group
+        self._group, self._fusion = group, scorer.fusion
         self._max_grad_norm = max_grad_norm
         self._loss_scale = _FIRST_LOSS_SCALE if plan.precision == "fp16" else 1.0
         self._calm_steps = 0
@@ -97,8 +98,10 @@ class Engine:
         sums = []
         for number, batch in enumerate(batches, 1):
             # Below ZeRO-2, gradients are reduced only at the boundary: once a step.
-            self._engine.set_gradient_accumulation_boundary(number == len(batches))
-            figures = loss_of(self._engine(batch), batch).reshape(-1) / divisor
+            last = number == len(batches)
+            self._engine.set_gradient_accumulation_boundary(last)
+            with self._fusion.micro_batch(casts=number == 1, delivers=last or self.stage >= 2):
+                figures = loss_of(self._engine(batch), batch).reshape(-1) / divisor
             # DeepSpeed averages over ranks, and we want the sum.
             self._engine.backward(figures[0].float() * (self._group.size * self._loss_scale))
             sums.append(figures.detach())

@@ -52,6 +52,7 @@ def _ready_to_generate(scorer: Scorer) -> Iterator[None]:
     base = scorer.base
     attention, settings = scorer.attention, base.generation_config
     scorer.use("padded")
+    scorer.fusion.begin_pass()
     base.generation_config = GenerationConfig()  # The model's own may sample, or penalise repeats.
     try:
         with scorer.autocast():

@@ -49,7 +49,16 @@ class Group:
         arrival.wait()
 
 
+def avoid_cudnn_attention() -> None:
+    """SDPA prefers it on Hopper and Blackwell. It builds a plan for each new shape, and ours are always new.
+
+    It has also given NaN gradients under a mask (pytorch#196678), and wrong tokens in decoding (pytorch#193893).
+    """
+    torch.backends.cuda.enable_cudnn_sdp(False)
+
+
 def claim_device() -> torch.device:
+    avoid_cudnn_attention()
     if os.environ["DS_ACCELERATOR"] == "cpu":
         return torch.device("cpu")
     promised = int(os.environ["LOCAL_WORLD_SIZE"])

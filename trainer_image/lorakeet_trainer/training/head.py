@@ -9,8 +9,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from lorakeet_trainer.planning.memory import HEAD_CHUNK_LOGITS
+from lorakeet_trainer.training.fused.compiling import one_kernel
+from lorakeet_trainer.training.fused.matmuls import matmul
 
 
 @dataclass(frozen=True)
@@ -29,90 +31,91 @@ class LogitShape:
     def at_temperature(self, temperature: float) -> "LogitShape":
         return LogitShape(self.scale / temperature, self.cap and self.cap / temperature)
 
-    def apply_(self, logits: torch.Tensor) -> torch.Tensor:
+    def apply(self, logits: Tensor) -> Tensor:
         if self.cap:
-            return logits.mul_(self.scale / self.cap).tanh_().mul_(self.cap)
-        return logits if self.scale == 1 else logits.mul_(self.scale)
+            return (logits * (self.scale / self.cap)).tanh_().mul_(self.cap)
+        return logits if self.scale == 1 else logits * self.scale
 
 
-def _logits(hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-    """In fp32 whatever the inputs: 16 bits would round a logit of 20 to an eighth."""
-    if hidden.is_cuda and hidden.dtype != torch.float32:
-        logits = torch.mm(hidden, weight.T, out_dtype=torch.float32)
-    else:
-        logits = hidden.float() @ weight.T
-    return logits if bias is None else logits.add_(bias)
+@one_kernel
+def _softmax(
+    logits: Tensor, targets: Tensor, bias: Tensor | None, scale: float, cap: float | None, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    """The targets' log-probabilities [T, 1], and their gradient by the logits, over -scale: softmax - one-hot."""
+    logits = LogitShape(scale, cap).apply(logits if bias is None else logits + bias)
+    logprobs = logits.log_softmax(dim=1)
+    chosen = logprobs.gather(1, targets)
+    # The target's entry is taken apart: 16 bits would round a probability near 1 before the subtraction.
+    grad, at_target = logprobs.exp_(), chosen.expm1()
+    if cap:
+        grad.mul_(1 - (logits / cap).square_())
+        at_target.mul_(1 - (logits.gather(1, targets) / cap).square_())
+    return chosen, grad.to(dtype).scatter_(1, targets, at_target.to(dtype))
 
 
 def _chunks(
-    hidden: torch.Tensor,
-    weight: torch.Tensor,
-    bias: torch.Tensor | None,
-    targets: torch.Tensor,
-    shape: LogitShape,
-    size: int,
-) -> Iterator[tuple[slice, torch.Tensor, torch.Tensor]]:
-    """For each chunk: its rows, their log-probabilities, and the slopes of those by the head's output."""
-    weight = weight.to(hidden.dtype) if hidden.is_cuda else weight.float()
-    for start in range(0, len(hidden), size):
-        rows = slice(start, start + size)
-        logits = shape.apply_(_logits(hidden[rows], weight, bias))
-        cap_slope = 1 - (logits / shape.cap).square_() if shape.cap else None
-        index = targets[rows, None]
-        # A softmax in place, so that a chunk needs one buffer.
-        chosen = logits.sub_(logits.amax(dim=1, keepdim=True)).gather(1, index)
-        total = logits.exp_().sum(dim=1, keepdim=True)
-        # one-hot - softmax = (exp - total * one-hot) / -total
-        slopes = logits.scatter_add_(1, index, -total).mul_(-shape.scale / total)
-        yield rows, (chosen - total.log()).squeeze(1), slopes if cap_slope is None else slopes.mul_(cap_slope)
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, shape: LogitShape, most: int
+) -> Iterator[tuple[slice, Tensor, Tensor]]:
+    """For each chunk: its rows, and what `_softmax` gives for them."""
+    # Logits are fp32 whatever the inputs: 16 bits would round a logit of 20 to an eighth.
+    narrow = hidden.is_cuda and hidden.dtype != torch.float32
+    weight, count = weight.to(hidden.dtype) if narrow else weight.float(), -(-len(hidden) // most)
+    for number in range(count):
+        rows = slice(len(hidden) * number // count, len(hidden) * (number + 1) // count)
+        x = hidden[rows]
+        logits = torch.mm(x, weight.T, out_dtype=torch.float32) if narrow else matmul(x.float(), weight.T)
+        chosen, grad = _softmax(logits, targets[rows, None], bias, shape.scale, shape.cap, hidden.dtype)
+        del logits
+        yield rows, chosen, grad
+        del grad  # Or two chunks would be held at once.
 
 
 class _LogProbabilities(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
-        hidden: torch.Tensor,  # [L, width]
-        weight: torch.Tensor,  # [vocabulary, width]
-        bias: torch.Tensor | None,
-        targets: torch.Tensor,  # [L]
+        hidden: Tensor,  # [L, width]
+        weight: Tensor,  # [vocabulary, width]
+        bias: Tensor | None,
+        targets: Tensor,  # [L]
         shape: LogitShape,
-        chunk: int,
-    ) -> torch.Tensor:  # [L], fp32
+        chunk_rows: int,
+    ) -> Tensor:  # [L], fp32
         result = hidden.new_empty(len(hidden), dtype=torch.float32)
-        by_hidden = torch.empty_like(hidden) if ctx.needs_input_grad[0] else None
+        grad_hidden = torch.empty_like(hidden) if ctx.needs_input_grad[0] else None
         narrow = weight.to(hidden.dtype)
-        for rows, values, slopes in _chunks(hidden, weight, bias, targets, shape, chunk):
-            result[rows] = values
-            if by_hidden is not None:
-                by_hidden[rows] = slopes.to(hidden.dtype) @ narrow
+        for rows, logprobs, grad_logits in _chunks(
+            hidden, narrow if hidden.is_cuda else weight, bias, targets, shape, chunk_rows
+        ):
+            result[rows] = logprobs.squeeze(1)
+            if grad_hidden is not None:
+                grad_hidden[rows] = matmul(grad_logits, narrow)
+            del grad_logits
         # A trained head's gradient mixes the tokens, so its logits are made again once their weights are known.
         again = (hidden, weight, bias, targets) if any(ctx.needs_input_grad[1:3]) else ()
-        ctx.save_for_backward(by_hidden, *again)
-        ctx.settings = shape, chunk
+        ctx.save_for_backward(grad_hidden, *again)
+        ctx.shape, ctx.chunk_rows = shape, chunk_rows
         return result
 
     @staticmethod
-    def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        by_hidden, *again = ctx.saved_tensors
-        by_weight = by_bias = None
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        grad_hidden, *again = ctx.saved_tensors
+        grad_weight = grad_bias = None
+        factors = grad_output[:, None] * -ctx.shape.scale
         if again:
             hidden, weight, bias, targets = again
-            by_weight, by_bias = torch.zeros_like(weight), None if bias is None else torch.zeros_like(bias)
-            for rows, _, slopes in _chunks(hidden, weight, bias, targets, *ctx.settings):
-                by_weight += slopes.mul_(upstream[rows, None]).to(hidden.dtype).T @ hidden[rows]
-                if by_bias is not None:
-                    by_bias += slopes.sum(dim=0)
-        if by_hidden is not None:
-            by_hidden = (by_hidden * upstream[:, None]).to(by_hidden.dtype)
-        return by_hidden, by_weight, by_bias, None, None, None
+            grad_weight, grad_bias = torch.zeros_like(weight), None if bias is None else torch.zeros_like(bias)
+            for rows, _, grad_logits in _chunks(hidden, weight, bias, targets, ctx.shape, ctx.chunk_rows):
+                grad_weight += grad_logits.mul_(factors[rows]).T @ hidden[rows]
+                if grad_bias is not None:
+                    grad_bias += grad_logits.sum(dim=0, dtype=grad_bias.dtype)
+                del grad_logits
+        if grad_hidden is not None:
+            grad_hidden = torch.mul(grad_hidden, factors, out=torch.empty_like(grad_hidden))
+        return grad_hidden, grad_weight, grad_bias, None, None, None
 
 
-def log_probabilities(
-    hidden: torch.Tensor, head: Any, targets: torch.Tensor, shape: LogitShape, chunk_logits: int = HEAD_CHUNK_LOGITS
-) -> torch.Tensor:
-    weight = head.weight
+def log_probabilities(hidden: Tensor, head: Any, targets: Tensor, shape: LogitShape, chunk_rows: int) -> Tensor:
     function: Any = _LogProbabilities
-    result: torch.Tensor = function.apply(
-        hidden, weight, head.bias, targets, shape, max(1, chunk_logits // len(weight))
-    )
+    result: Tensor = function.apply(hidden, head.weight, head.bias, targets, shape, chunk_rows)
     return result

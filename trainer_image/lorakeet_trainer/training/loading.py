@@ -15,7 +15,7 @@ from lorakeet.api.reasons import JobError, Reason
 from lorakeet.api.spec import Spec
 from lorakeet_trainer.endings import trouble_of
 from lorakeet_trainer.training.engine import zero_settings
-from lorakeet_trainer.training.quantising import keep_trainable, quantization_options
+from lorakeet_trainer.training.quantising import quantise_weights_only, quantization_options
 from lorakeet_trainer.training.structure import output_head
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -63,7 +63,7 @@ def load_base(folder: Path, spec: Spec, plan: Plan, device: torch.device, *, sco
     if missing := sorted(key for key in loading["missing_keys"] if not key.startswith(unused)):
         message = f"{name} lacks {len(missing)} weights that its config.json calls for, such as {missing[0]}."
         raise JobError(Reason.INVALID_MODEL, f"{message} Copy the model again.")
-    keep_trainable(model)
+    quantise_weights_only(model)
     return model
 
 

@@ -1,35 +1,24 @@
-"""Chooses the attention by trying it on the real model, since a wrong one fails without a sound.
+"""Chooses the attention by trying it on the real model, since a wrong one gives no error.
 
-A tiny prefix tree must give what its rows give through the model's own attention. Recurrent layers,
-which would leak from row to row, and ALiBi fail this, and take the padded path.
+A tiny prefix tree must give what its rows give through the model's own attention, and a change to one
+row must leave the others as they were. Recurrent layers and ALiBi fail this, and train on padded batches.
 """
-
-import importlib.util
-from dataclasses import replace
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from lorakeet.api.reasons import JobError, Reason
 from lorakeet.api.spec_hardware import Attention
 from lorakeet_trainer.data.tokens import Sequence
 from lorakeet_trainer.endings import trouble_of
-from lorakeet_trainer.training.attention.kernels import Kernel, UnfitError
-from lorakeet_trainer.training.attention.pieces import Layout
-from lorakeet_trainer.training.attention.tree import attend
+from lorakeet_trainer.training.attention.kernels import UnfitError
+from lorakeet_trainer.training.attention.selection import KernelSelector, activate_newer_flash, flash_objection
 from lorakeet_trainer.training.batches import flatten
 from lorakeet_trainer.training.group import Group
 from lorakeet_trainer.training.head import LogitShape
+from lorakeet_trainer.training.prefix_tree import Ids
 from lorakeet_trainer.training.scorer import Scorer
-
-
-def flash_is_usable(device: torch.device, dtype: torch.dtype) -> bool:
-    return (
-        device.type == "cuda"
-        and dtype != torch.float32
-        and torch.cuda.get_device_capability(device) >= (8, 0)
-        and importlib.util.find_spec("flash_attn") is not None
-    )
 
 
 @torch.no_grad()
@@ -37,45 +26,69 @@ def choose_attention(
     scorer: Scorer, wanted: Attention | None, sample: Sequence, longest: int, group: Group
 ) -> list[str]:
     """Sets the scorer's attention, and returns warnings."""
-    flash = flash_is_usable(group.device, scorer.dtype)
-    if wanted == "flash" and not flash:
-        message = "runtime.attention: flash needs flash-attn, 16 bits, and an Ampere GPU or newer. Leave it out."
-        raise JobError(Reason.INVALID_SPEC, message)
+    no_flash = flash_objection(group.device, scorer.dtype)
+    if wanted == "flash" and no_flash:
+        raise JobError(Reason.INVALID_SPEC, f"runtime.attention: flash does not fit: {no_flash}. Leave it out.")
+    if wanted in (None, "flash") and not no_flash and group.device.type == "cuda":
+        activate_newer_flash(group.device)
 
     ids = np.resize(sample.ids, 24)
-    parts = ids[:12], ids[:4:-1], np.concatenate([ids[:5], ids[:14:-1]]), ids[:9]
-    rows = [Sequence(part, np.ones(len(part), np.uint8)) for part in parts]
-    batch = flatten(rows, group.device, "padded")
+    rows = _labelled(ids[:12], ids[:4:-1], np.concatenate([ids[:5], ids[:14:-1]]), ids[:9])
     scorer.use("padded")
-    expected, logits = scorer.hidden_states(batch)
+    expected, logits = scorer.hidden_states(flatten(rows, group.device, "padded"))
     _check_head(scorer, expected[0], logits)
+    if wanted == "padded":
+        return []
 
-    kinds: list[Attention] = [wanted] if wanted else ["flash", "sdpa"] if flash else ["sdpa"]
-    for kind in kinds:
-        if kind == "padded":
-            return []
-        scorer.use(kind)
-        objection = _objection(scorer, rows, expected, longest)
-        if not group.total(torch.tensor(float(objection is not None), device=group.device)):
-            return []
+    # Padded rows cannot affect each other, but a change of experts can change how the others' sums are rounded.
+    rounding = max(3 * _leak(scorer, ids, group.device), 1e-4 if scorer.dtype == torch.float32 else 0.02)
+    scorer.selector = KernelSelector(flash=wanted != "sdpa")
+    scorer.use("sdpa")
+    objection = _objection(scorer, rows, expected, longest)
+    # Every rank makes the same passes, as ZeRO-3 needs.
+    if not _on_any_rank(objection, group) and _leak(scorer, ids, group.device) > rounding:
+        objection = "rows in a flat batch affect each other"
+    if not objection and wanted == "flash" and not scorer.selector.uses_flash:
+        objection = " ".join(scorer.selector.warnings).rstrip(".")
+    if not _on_any_rank(objection, group):
+        scorer.use("flash" if scorer.selector.uses_flash else "sdpa")
+        return scorer.selector.warnings
+    objection = objection or "the check failed on another rank"
     if wanted:
         raise JobError(Reason.INVALID_SPEC, f"runtime.attention: {wanted} does not fit: {objection}. Leave it out.")
     scorer.use("padded")
     return [f"This model trains on padded batches, which is slower: {objection}."]
 
 
-def _close(actual: torch.Tensor, expected: torch.Tensor, dtype: torch.dtype) -> bool:
+def _on_any_rank(objection: str | None, group: Group) -> bool:
+    return bool(group.total(torch.tensor(float(objection is not None), device=group.device)))
+
+
+def _labelled(*rows: Ids) -> list[Sequence]:
+    return [Sequence(row, np.ones(len(row), np.uint8)) for row in rows]
+
+
+def _errors(actual: Tensor, expected: Tensor) -> Tensor:
     """Token by token, so that a fault in a few is not averaged away."""
-    tolerance = 1e-3 if dtype == torch.float32 else 0.1
-    error = (actual.float() - expected.float()).norm(dim=-1)
-    return bool((error <= tolerance * expected.float().norm(dim=-1)).all())
+    return torch.div((actual.float() - expected.float()).norm(dim=-1), expected.float().norm(dim=-1).clamp(min=1e-30))
 
 
-def _objection(scorer: Scorer, rows: list[Sequence], expected: torch.Tensor, longest: int) -> str | None:
-    batch = flatten(rows, expected.device, scorer.attention)
+def _leak(scorer: Scorer, ids: Ids, device: torch.device) -> float:
+    """Changes every other row, and returns by how much the first token of the next row usually changes."""
+    firsts = []
+    for shift in (1, 2):
+        changed = (ids + shift) % scorer.base.get_input_embeddings().num_embeddings
+        rows = [each[start : start + 4] for start in range(0, 20, 4) for each in (changed, ids)]
+        hidden, _ = scorer.hidden_states(flatten(_labelled(*rows), device, "padded"))  # Unshared, in this order.
+        firsts.append(hidden.unflatten(0, (len(rows), -1))[1::2, 0])
+    return float(_errors(firsts[0], firsts[1]).median())
+
+
+def _objection(scorer: Scorer, rows: list[Sequence], expected: Tensor, longest: int) -> str | None:
+    batch = flatten(rows, expected.device)
     try:
         actual = scorer.hidden_states(batch)[0][batch.labels]
-    except (UnfitError, ImportError) as error:
+    except UnfitError as error:
         return str(error)
     except Exception as error:  # The same rows have just passed when padded, so the layout is the cause.
         if trouble_of(error):
@@ -88,30 +101,21 @@ def _objection(scorer: Scorer, rows: list[Sequence], expected: torch.Tensor, lon
         window = getattr(scorer.config, name, None)
         if isinstance(window, int) and 0 < window < longest and window not in [each.window for each in scorer.kernels]:
             return f"its {name} is not passed to its attention"
-    if not _close(actual, expected, scorer.dtype):
-        return "rows in a flat batch affect each other"
-    plain = flatten(rows, expected.device).layout
-    return None if _has_true_gradient(scorer.kernels[0], plain, scorer.dtype) else "its kernel's gradient is wrong"
+    errors = _errors(actual, expected)
+    if scorer.dtype == torch.float32:
+        agrees = bool((errors <= 1e-3).all())
+    else:  # Rounding can send a token to another expert, so most of each row must agree, and not all.
+        agrees = all(row.median() <= 0.1 for row in errors.split([len(each.ids) - 1 for each in rows]))
+    return None if agrees else "a flat batch gives other results than the same rows padded"
 
 
-def _has_true_gradient(kernel: Kernel, plain_layout: Layout, dtype: torch.dtype) -> bool:
-    """Against the kernel that autograd differentiates."""
-    noise = torch.randn(4, len(plain_layout.ends), 2, 64, generator=torch.Generator().manual_seed(0))
-    *inputs, upstream = (each.to(plain_layout.ends.device, dtype).requires_grad_() for each in noise)
-    with torch.enable_grad():
-        actual, expected = (
-            torch.cat(torch.autograd.grad(attend(inputs[0], inputs[1], inputs[2], each), inputs, upstream)).flatten()
-            for each in (replace(kernel, scale=0.1), Kernel(plain_layout, 0.1, kernel.window, kernel.softcap))
-        )
-    return _close(actual, expected, dtype)
-
-
-def _check_head(scorer: Scorer, hidden: torch.Tensor, own_logits: torch.Tensor) -> None:
+def _check_head(scorer: Scorer, hidden: Tensor, own_logits: Tensor) -> None:
     head = scorer.head
     raw = head(hidden.to(head.weight.dtype)).float()
+    tolerance = 1e-3 if scorer.dtype == torch.float32 else 0.1
     # Some configs name a scale that the model applies before its head, or not at all.
     for shape in (scorer.logit_shape, LogitShape()):
-        if raw.shape == own_logits.shape and _close(shape.apply_(raw.clone()), own_logits, scorer.dtype):
+        if raw.shape == own_logits.shape and _errors(shape.apply(raw), own_logits) <= tolerance:
             scorer.logit_shape = shape
             return
     message = "This model changes its logits in a way that the trainer does not know. Choose another model."

@@ -1,6 +1,7 @@
 """How a base is loaded in fewer bits, or one that is stored so is trained."""
 
 import importlib.util
+from types import MethodType
 from typing import Any
 
 import torch
@@ -9,7 +10,10 @@ from transformers.pytorch_utils import Conv1D
 
 from lorakeet.api.reasons import JobError, Reason
 from lorakeet.api.spec import Spec
+from lorakeet_trainer.training.fused.frozen import frozen_linear
 from lorakeet_trainer.training.structure import linear_layers
+
+UNPACKED_COPY = "a bf16 copy of the model, saved from transformers with Mxfp4Config(dequantize=True)"
 
 
 def stored_format(config: Any) -> str | None:
@@ -29,6 +33,8 @@ def check_stored_format(config: Any, spec: Spec) -> list[str]:
     if spec.model.quantization != "none":
         raise refusal("so it cannot be quantised again. Remove model.quantization")
     if stored == "mxfp4":
+        if spec.runtime.zero_stage == 3:
+            raise refusal(f"which every rank would unpack whole under ZeRO-3. Use {UNPACKED_COPY}")
         return [f"{name} is stored as MXFP4, which has no gradients, so it is unpacked to 16 bits for training."]
     if stored not in ("bitsandbytes", "gptq", "awq"):
         raise refusal("which cannot be trained. Use the model that it was made from, with model.quantization: nf4")
@@ -67,18 +73,19 @@ def quantization_options(config: Any, quantization: str, dtype: torch.dtype) -> 
         settings = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True, "bnb_4bit_compute_dtype": dtype}
         return {"quantization_config": BitsAndBytesConfig(load_in_4bit=True, **settings)}
     if quantization == "int8":
-        # Outliers are found across a micro-batch, so a threshold would make a row depend on its neighbours.
+        # No input is rounded, so none needs to be set apart as an outlier.
         return {"quantization_config": BitsAndBytesConfig(load_in_8bit=True, llm_int8_threshold=0.0)}
     return {}
 
 
-def keep_trainable(model: Any) -> None:
-    """On a CPU, bitsandbytes evaluates otherwise than it trains, so a reference would not match its policy.
+def quantise_weights_only(model: Any) -> None:
+    """Makes a quantised layer the same function on every device, in training and in evaluation.
 
-    It repacks a 4-bit layer into a form that has no backward pass, and rounds an 8-bit layer's input.
+    bitsandbytes also rounds an 8-bit layer's input, on a GPU and in evaluation. The adapter would learn to
+    correct noise that the merged model lacks. On a CPU it repacks a 4-bit layer into a form with no backward pass.
     """
     for module in model.modules():
         if type(module).__name__ == "Linear8bitLt":
-            module.register_forward_pre_hook(lambda layer, _: setattr(layer, "training", True))
+            module.forward = MethodType(frozen_linear, module)  # A method, so that a copy of the module is its own.
         if hasattr(module, "support_avx512bf16_for_cpu"):
             module.support_avx512bf16_for_cpu = False

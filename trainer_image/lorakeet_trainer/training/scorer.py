@@ -8,11 +8,13 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from lorakeet.api.spec_hardware import Attention
+from lorakeet_trainer.planning.memory import head_chunk_rows
 from lorakeet_trainer.training import value_head
-from lorakeet_trainer.training.attention import tree
+from lorakeet_trainer.training.attention import interface
 from lorakeet_trainer.training.attention.kernels import Kernel
+from lorakeet_trainer.training.attention.selection import KernelSelector
 from lorakeet_trainer.training.batches import MicroBatch
-from lorakeet_trainer.training.fused.gated import GatedMlp
+from lorakeet_trainer.training.fused.fitting import Fusion
 from lorakeet_trainer.training.head import LogitShape, log_probabilities
 from lorakeet_trainer.training.structure import base_of, output_head
 
@@ -26,9 +28,10 @@ class Scorer(torch.nn.Module):
         self.attention: Attention = "padded"
         self.config = model.config.get_text_config()
         self.logit_shape = LogitShape.of(self.config)
-        self.kernels: list[Kernel] = []
+        self.selector = KernelSelector(flash=False)
+        self.kernels: list[Kernel[Any]] = []
         """Those of the last forward pass."""
-        self.last_mlp: GatedMlp | None = None
+        self.fusion = Fusion()
         # transformers has no public way to read this back. Its SDPA cannot cap scores.
         capped = getattr(self.config, "attn_logit_softcapping", None)
         self._own_attention = "eager" if capped else model.config._attn_implementation
@@ -51,15 +54,15 @@ class Scorer(torch.nn.Module):
 
     def use(self, kind: Attention) -> None:
         self.attention = kind
-        self.model.set_attn_implementation(self._own_attention if kind == "padded" else tree.NAME)
-        if self.last_mlp:
-            self.last_mlp.only = None
+        self.model.set_attn_implementation(self._own_attention if kind == "padded" else interface.NAME)
+        self.fusion.need_only(None)
 
     def forward(self, batch: MicroBatch) -> torch.Tensor:  # [L], or [2, L] for both
         """A label's value is that of the token before it."""
         (hidden, _), outputs = self.hidden_states(batch), []
         if self._logits:
-            outputs.append(log_probabilities(hidden.to(self.dtype), self.head, batch.targets, self.logit_shape))
+            rows = head_chunk_rows(hidden.device.type, len(batch.ids), len(self.head.weight))
+            outputs.append(log_probabilities(hidden.to(self.dtype), self.head, batch.targets, self.logit_shape, rows))
         if (values := getattr(self.base, value_head.NAME, None)) is not None:
             outputs.append(values(hidden.float()).squeeze(1))
         return torch.stack(outputs).squeeze(0).index_select(-1, batch.labels)
@@ -72,9 +75,9 @@ class Scorer(torch.nn.Module):
             hidden, logits = self._run(batch, input_ids=ids)
             hidden = torch.cat([row[:length] for row, length in zip(hidden, batch.lengths, strict=True)])
             return hidden.index_select(0, batch.predictors), logits
-        if self.last_mlp:
-            self.last_mlp.only = batch.wanted  # It stays set, for a backward pass that computes the layer again.
-        through, positions = tree.Pass(batch.layout), batch.layout.positions
+        # It stays set, for a backward pass that computes the layer again.
+        self.fusion.need_only(batch.wanted if len(batch.wanted) < len(batch.ids) else None)
+        through, positions = interface.Pass(batch.layout, self.selector), batch.layout.positions
         hidden, logits = self._run(batch, input_ids=batch.ids[None], position_ids=positions[None], tree=through)
         self.kernels = through.kernels
         return hidden.squeeze(0).index_select(0, batch.predictors), logits
@@ -94,6 +97,7 @@ class Scorer(torch.nn.Module):
             bound = self._neftune_alpha * (per_token[..., None] * embeddings.shape[-1]).rsqrt()
             return embeddings + (torch.empty_like(embeddings).uniform_(-1, 1) * bound).to(embeddings.dtype)
 
+        self.fusion.begin_pass()
         noisy = self.training and self._neftune_alpha
         with (
             self.head.register_forward_pre_hook(take),

@@ -72,6 +72,13 @@ def gated_mlps(model: Any) -> list[nn.Module]:
     ]
 
 
+def mlps(model: Any) -> list[nn.Module]:
+    """Each layer's MLP or mixture of experts, by the names that most families use."""
+    names = "mlp", "feed_forward", "block_sparse_moe", "shared_mlp"
+    layers = [layer for each in model.get_decoder().modules() if isinstance(each, nn.ModuleList) for layer in each]
+    return [part for layer in layers for name, part in layer.named_children() if name in names]
+
+
 def _routers(model: Any) -> set[nn.Module]:
     """A router has one output for each expert, and sits beside them. Tuning it unbalances them."""
     routers: set[nn.Module] = set()

@@ -1,17 +1,22 @@
 """Cuts a tree's attention into pieces of bounded size: a stretch of queries, and the keys to gather for it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import accumulate
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike, DTypeLike
 
+from lorakeet_trainer.data.tokens import Indices
 from lorakeet_trainer.training.prefix_tree import PrefixTree, Segment
 
 BLOCK_QUERIES = {"cpu": 128, "cuda": 1024}
 """A small block computes fewer scores that its mask then hides, and a large one keeps a GPU busy."""
 GATHERED_PER_TOKEN = 4
+
+Keys = torch.Tensor | slice
+"""Indices into the tree's tokens. Consecutive ones are a slice, which needs no gather."""
 
 
 def to_device(values: ArrayLike, device: torch.device, dtype: DTypeLike = np.int64) -> torch.Tensor:
@@ -24,9 +29,11 @@ class Block:
     """For a kernel that takes a mask. Its keys are its first query's ancestors, and then its queries."""
 
     queries: slice
-    keys: torch.Tensor
+    keys: Keys
     first_position: int
     """The least position among its queries."""
+    masks: dict[object, torch.Tensor] = field(default_factory=dict)
+    """Those that a layer has made, for the next layers."""
 
 
 @dataclass(frozen=True)
@@ -34,54 +41,58 @@ class Segments:
     """For a variable-length kernel. Each segment's keys are its whole row, which ends with its queries."""
 
     queries: slice
-    keys: torch.Tensor
+    keys: Keys
     query_starts: torch.Tensor
     key_starts: torch.Tensor
     most_queries: int
     most_keys: int
 
 
-@dataclass(frozen=True)
 class Layout:
-    positions: torch.Tensor  # [T]
-    ends: torch.Tensor  # [T]
-    pieces: list[Block] | list[Segments]
+    """A tree on a device. Layers may differ in their kernel, so each kind of piece is made when it is first used."""
 
+    def __init__(self, tree: PrefixTree, device: torch.device) -> None:
+        self._tree, self._device = tree, device
+        self.positions = to_device(tree.positions, device)  # [T]
 
-def lay_out(tree: PrefixTree, device: torch.device, *, flash: bool) -> Layout:
-    pieces = [_segments(group, device) for group in _groups(tree)] if flash else _blocks(tree, device)
-    return Layout(to_device(tree.positions, device), to_device(tree.ends, device), pieces)
+    @cached_property
+    def ends(self) -> torch.Tensor:  # [T]
+        return to_device(self._tree.ends, self._device)
 
+    @cached_property
+    def blocks(self) -> list[Block]:
+        tree, blocks, total = self._tree, [], len(self._tree.ids)
+        count = -(-total // BLOCK_QUERIES[self._device.type])
+        for number in range(count):
+            start, stop = total * number // count, total * (number + 1) // count
+            keys = np.concatenate([np.flatnonzero(tree.ends[:start] > start), np.arange(start, stop)])
+            blocks.append(Block(slice(start, stop), self._keys(keys), int(tree.positions[start:stop].min())))
+        return blocks
 
-def _blocks(tree: PrefixTree, device: torch.device) -> list[Block]:
-    blocks, total = [], len(tree.ids)
-    count = -(-total // BLOCK_QUERIES[device.type])
-    for number in range(count):
-        start, stop = total * number // count, total * (number + 1) // count
-        keys = np.concatenate([np.flatnonzero(tree.ends[:start] > start), np.arange(start, stop)])
-        blocks.append(Block(slice(start, stop), to_device(keys, device), int(tree.positions[start:stop].min())))
-    return blocks
+    @cached_property
+    def segments(self) -> list[Segments]:
+        groups: list[list[Segment]] = []
+        room = 0
+        for segment in self._tree.segments:
+            if len(segment.path) > room:
+                groups.append([])
+                room = GATHERED_PER_TOKEN * len(self._tree.ids)
+            groups[-1].append(segment)
+            room -= len(segment.path)
+        return [self._segments(group) for group in groups]
 
+    def _segments(self, group: list[Segment]) -> Segments:
+        queries, keys = [each.stop - each.start for each in group], [len(each.path) for each in group]
+        return Segments(
+            queries=slice(group[0].start, group[-1].stop),
+            keys=self._keys(np.concatenate([each.path for each in group])),
+            query_starts=to_device([0, *accumulate(queries)], self._device, np.int32),
+            key_starts=to_device([0, *accumulate(keys)], self._device, np.int32),
+            most_queries=max(queries),
+            most_keys=max(keys),
+        )
 
-def _groups(tree: PrefixTree) -> list[list[Segment]]:
-    groups: list[list[Segment]] = []
-    room = 0
-    for segment in tree.segments:
-        if len(segment.path) > room:
-            groups.append([])
-            room = GATHERED_PER_TOKEN * len(tree.ids)
-        groups[-1].append(segment)
-        room -= len(segment.path)
-    return groups
-
-
-def _segments(group: list[Segment], device: torch.device) -> Segments:
-    queries, keys = [each.stop - each.start for each in group], [len(each.path) for each in group]
-    return Segments(
-        queries=slice(group[0].start, group[-1].stop),
-        keys=to_device(np.concatenate([each.path for each in group]), device),
-        query_starts=to_device([0, *accumulate(queries)], device, np.int32),
-        key_starts=to_device([0, *accumulate(keys)], device, np.int32),
-        most_queries=max(queries),
-        most_keys=max(keys),
-    )
+    def _keys(self, indices: Indices) -> Keys:
+        if (np.diff(indices) == 1).all():
+            return slice(int(indices[0]), int(indices[-1]) + 1)
+        return to_device(indices, self._device)

@@ -1,88 +1,78 @@
-"""Runs a kernel over a tree's pieces, and is registered with transformers' attention interface.
+"""Runs a kernel over a tree's pieces.
 
 A piece's keys and values are gathered for the forward pass, dropped, and gathered again for the
 backward pass. So what is kept is linear in the tree's tokens, however many rows share a prefix.
 """
 
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
-from transformers import AttentionInterface
 
-from lorakeet_trainer.training.attention.kernels import Kernel, UnfitError, fastest_kernel
-from lorakeet_trainer.training.attention.pieces import Layout
+from lorakeet_trainer.training.attention.kernels import Kernel
+from lorakeet_trainer.training.attention.pieces import Keys
 
-NAME = "lorakeet"
+
+def _gather(tensor: Tensor, keys: Keys) -> Tensor:
+    return tensor[keys] if isinstance(keys, slice) else tensor.index_select(0, keys)
+
+
+def _join(parts: list[Tensor], dtype: torch.dtype) -> Tensor:
+    return (torch.cat(parts) if len(parts) > 1 else parts[0].contiguous()).to(dtype)
+
+
+def _with_sinks(output: Tensor, lse: Tensor, sinks: Tensor) -> tuple[Tensor, Tensor]:
+    """A sink is one more score for each head, whose value is zero. It only enlarges the softmax's denominator."""
+    sinks = sinks.float()[:, None]
+    return output.mul_((lse - sinks).sigmoid_().T[..., None]), torch.logaddexp(lse, sinks)
 
 
 class _TreeAttention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, kernel: Kernel) -> Tensor:
-        output, kept = query.new_empty(*query.shape[:2], value.shape[2]), []
-        for piece in kernel.layout.pieces:
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, kernel: Any) -> Tensor:
+        outputs, lses = [], []
+        for piece in kernel.pieces:
             keys = kernel.keys(piece)
-            gathered = key.index_select(0, keys), value.index_select(0, keys)
-            output[piece.queries], extra = kernel.forward(piece, query[piece.queries], *gathered)
-            kept.append(extra)
-        ctx.save_for_backward(query, key, value, output, *kept)
+            output, lse = kernel.forward(piece, query[piece.queries], _gather(key, keys), _gather(value, keys))
+            if sinks is not None:  # Given these two, the kernel's own backward pass is right for sinks too.
+                output, lse = _with_sinks(output, lse, sinks)
+            outputs.append(output)
+            lses.append(lse)
+        output = _join(outputs, value.dtype)
+        ctx.save_for_backward(query, key, value, sinks, output, *lses)
         ctx.kernel = kernel
         return output
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
-        query, key, value, output, *kept = ctx.saved_tensors
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        query, key, value, sinks, output, *lses = ctx.saved_tensors
+        kernel, grad_queries, grad_sinks = ctx.kernel, [], None
+        shared = len(kernel.pieces) > 1 or not isinstance(kernel.keys(kernel.pieces[0]), slice)
         # A shared key's gradient is a sum over many rows, which 16 bits would round away.
-        by_key, by_value = (each.new_zeros(each.shape, dtype=torch.float32) for each in (key, value))
-        by_query = query.new_empty(query.shape)
-        for piece, extra in zip(ctx.kernel.layout.pieces, kept, strict=True):
-            rows, keys = piece.queries, ctx.kernel.keys(piece)
-            inputs = [query[rows], key.index_select(0, keys), value.index_select(0, keys)]
-            by_query[rows], *by_gathered = ctx.kernel.backward(piece, inputs, output[rows], extra, upstream[rows])
-            by_key.index_add_(0, keys, by_gathered[0].float())
-            by_value.index_add_(0, keys, by_gathered[1].float())
-        return by_query, by_key.to(key.dtype), by_value.to(value.dtype), None
+        totals = [each.new_zeros(each.shape, dtype=torch.float32) for each in (key, value)] if shared else []
+        for piece, lse in zip(kernel.pieces, lses, strict=True):
+            rows, keys = piece.queries, kernel.keys(piece)
+            inputs = [query[rows], _gather(key, keys), _gather(value, keys)]
+            grad_query, *grads = kernel.backward(piece, inputs, output[rows], lse, grad_output[rows])
+            grad_queries.append(grad_query)
+            for total, grad in zip(totals, grads, strict=False):
+                if isinstance(keys, slice):
+                    total[keys].add_(grad)
+                else:
+                    total.index_add_(0, keys, grad.float())
+        grad_key, grad_value = (each.to(value.dtype) for each in totals or grads)
+        if ctx.needs_input_grad[3]:
+            weights = (sinks.float()[:, None] - torch.cat(lses, dim=1)).exp_()  # [heads, T]
+            grad_sinks = -(weights.T * (grad_output.float() * output).sum(dim=-1)).sum(dim=0).to(sinks.dtype)
+        return _join(grad_queries, query.dtype), grad_key, grad_value, grad_sinks, None
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, kernel: Kernel) -> Tensor:  # All [T, heads, dim]
+def attend(query: Tensor, key: Tensor, value: Tensor, kernel: Kernel[Any], sinks: Tensor | None = None) -> Tensor:
+    """All are [T, heads, dim], and `sinks` are [heads]."""
+    inputs, width = [query, key, value], value.shape[-1]
+    if size := kernel.head_size(query.shape[-1], width):
+        inputs = [each if each.shape[-1] == size else F.pad(each, (0, size - each.shape[-1])) for each in inputs]
     with torch.autocast(value.device.type, enabled=False):
-        output: Tensor = _TreeAttention.apply(query, key, value, kernel)  # type: ignore[no-untyped-call]
-    return output
-
-
-@dataclass(frozen=True)
-class Pass:
-    """The argument that a model hands through to its attention."""
-
-    layout: Layout
-    kernels: list[Kernel] = field(default_factory=list)
-    """One for each call so far, which tells whether every layer came through here."""
-
-
-def tree_attention(
-    module: torch.nn.Module,
-    query: Tensor,  # [1, heads, T, dim]
-    key: Tensor,  # [1, kv heads, T, dim]
-    value: Tensor,
-    attention_mask: Tensor | None,
-    *,
-    tree: Pass | None = None,
-    scaling: float | None = None,
-    sliding_window: int | None = None,
-    softcap: float | None = None,
-    **others: Any,
-) -> tuple[Tensor, None]:  # [1, T, heads, dim]
-    if tree is None:
-        raise UnfitError("its layers do not pass arguments on to their attention")
-    if attention_mask is not None or any(others.get(name) is not None for name in ("s_aux", "position_bias")):
-        raise UnfitError("its attention has sinks, a bias or a mask of its own")
-    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    kernel = fastest_kernel(tree.layout, query, value, softcap)(tree.layout, scale, sliding_window, softcap)
-    tree.kernels.append(kernel)
-    # Rotary embeddings and norms can leave queries and keys in fp32 under autocast.
-    query, key, value = (each.squeeze(0).transpose(0, 1).to(value.dtype) for each in (query, key, value))
-    return attend(query, key, value, kernel)[None], None
-
-
-AttentionInterface.register(NAME, tree_attention)
+        output: Tensor = _TreeAttention.apply(*inputs, sinks, kernel)  # type: ignore[no-untyped-call]
+    return output if output.shape[-1] == width else output[..., :width]

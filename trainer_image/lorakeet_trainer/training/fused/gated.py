@@ -1,14 +1,17 @@
 """A gated MLP, down(activation(gate(x)) * up(x)), which keeps two of its four wide tensors."""
 
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lorakeet_trainer.training.fused import projections
+from lorakeet_trainer.training.fused.adapters import LoraGroup
 from lorakeet_trainer.training.fused.compiling import one_kernel
-from lorakeet_trainer.training.fused.projections import Adapters
+from lorakeet_trainer.training.fused.frozen import frozen_linear
+from lorakeet_trainer.training.fused.matmuls import add_matmul_, matmul
+from lorakeet_trainer.training.fused.projections import backward_through_bs, project
 
 Activation = Literal["silu", "gelu"]
 
@@ -23,45 +26,51 @@ def _product(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
 
 
 @one_kernel
-def _slopes(gate: Tensor, up: Tensor, upstream: Tensor, activation: Activation) -> tuple[Tensor, Tensor, Tensor]:
-    """The gradients of gate and up, and the product once more."""
+def _gradients(gate: Tensor, up: Tensor, grad_product: Tensor, activation: Activation) -> tuple[Tensor, Tensor, Tensor]:
+    """Those of gate and up, and the product once more."""
     if activation == "silu":
-        by_gate = torch.ops.aten.silu_backward(upstream, gate)
+        grad_gate = torch.ops.aten.silu_backward(grad_product, gate)
     else:
-        by_gate = torch.ops.aten.gelu_backward(upstream, gate, approximate="tanh")
+        grad_gate = torch.ops.aten.gelu_backward(grad_product, gate, approximate="tanh")
     active = _activate(gate, activation)
-    return by_gate.mul_(up), active * upstream, active.mul_(up)
+    return grad_gate.mul_(up), active * grad_product, active.mul_(up)
 
 
-class _GatedDown(torch.autograd.Function):
+class _GatedProduct(torch.autograd.Function):
+    """The product, and the down adapter's output for it.
+
+    The down layer's own matmul comes after, and saves nothing. Gradient checkpointing stops at the last
+    saved tensor, so it does not compute that matmul again.
+    """
+
     @staticmethod
-    def forward(ctx: Any, down: Any, activation: Activation, gate: Tensor, up: Tensor, a: Tensor, b: Tensor) -> Tensor:
-        (output,), low = projections.forward(_product(gate, up, activation), [down], Adapters(a, [b]))
-        ctx.save_for_backward(gate, up, low, a, b)
+    def forward(
+        ctx: Any, gate: Tensor, up: Tensor, down: LoraGroup, activation: Activation, _handle: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        product = _product(gate, up, activation)
+        low = matmul(product, down.weights.a.T)
+        ctx.save_for_backward(gate, up, low)
         ctx.down, ctx.activation = down, activation
-        return output
+        return product, matmul(low * down.scales[0], down.weights.bs[0].T)
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        gate, up, low, a, b = ctx.saved_tensors
-        adapters = Adapters(a, [b])
-        by_low, by_bs = projections.by_low_and_bs(low, adapters, [upstream])
-        by_product = projections.by_input(by_low, [ctx.down], adapters, [upstream])
-        by_gate, by_up, product = _slopes(gate, up, by_product, ctx.activation)
-        return None, None, by_gate, by_up, by_low.T @ product, *by_bs
+    def backward(ctx: Any, grad_product: Tensor, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        (gate, up, low), down = ctx.saved_tensors, ctx.down
+        grad_low = backward_through_bs(down, low, [grad_output])
+        add_matmul_(grad_product, grad_low, down.weights.a)
+        grad_gate, grad_up, product = _gradients(gate, up, grad_product, ctx.activation)
+        add_matmul_(down.grads.a, grad_low.T, product)
+        return grad_gate, grad_up, None, None, None
 
 
+@dataclass(frozen=True)
 class GatedMlp:
-    def __init__(self, gate: Any, up: Any, down: Any, activation: Activation) -> None:
-        self._inner, self._down, self._activation = [gate, up], down, activation
-        self.only: Tensor | None = None
-        """The tokens whose output is needed. In the last layer, those are the ones that predict a label."""
+    inner: LoraGroup
+    down: LoraGroup
+    activation: Activation
 
     def __call__(self, x: Tensor) -> Tensor:
-        tokens = x.flatten(0, -2)
-        gate, up = projections.project(tokens if self.only is None else tokens.index_select(0, self.only), self._inner)
-        a, (b,) = Adapters.of([self._down], gate.dtype)
-        output: Tensor = _GatedDown.apply(self._down, self._activation, gate, up, a, b)  # type: ignore[no-untyped-call]
-        if self.only is not None:
-            output = output.new_zeros(len(tokens), output.shape[1]).index_copy_(0, self.only, output)
-        return output.view(*x.shape[:-1], -1)
+        gate, up = project(x.flatten(0, -2), self.inner)
+        function: Any = _GatedProduct
+        product, adapted = function.apply(gate, up, self.down, self.activation, self.down.buffers.handle)
+        return torch.unflatten(frozen_linear(self.down.bases[0], product, adapted), 0, x.shape[:-1])
