@@ -3,5 +3,6 @@
 set -eu
 echo "# The versions that the tests ran with, and that the images hold. Written by \`make constraints\`."
 # Without torch's +cpu, and without CUDA's libraries, one file serves both builds.
-"$1" freeze --exclude-editable | sed 's/+cpu$//' | grep -viE '^(nvidia-|cuda-|triton|flash.attn)'
+"$1" freeze --exclude-editable | sed 's/+cpu$//' | grep -viE '^(nvidia-|cuda-|triton|flash.attn|fla.core)'
+echo "fla-core==0.6.2"
 echo "flash-attn==2.8.3.post2"

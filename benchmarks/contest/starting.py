@@ -39,7 +39,7 @@ def prepare(arguments: argparse.Namespace, rows: list[dict], changes: dict, fold
 
 
 def start_lorakeet(assignment: Assignment) -> Contender:
-    environment = rank_environment(Layout(1, 1, 0, LOOPBACK, 0, usable_cores()), assignment.plan, free_port())
+    environment = rank_environment(Layout(1, 1, 0, LOOPBACK, 0, usable_cores()), assignment.plan.device, free_port())
     settings = {"assignment": assignment.dump().decode(), "device": assignment.plan.device}
     return Contender(
         "Lorakeet", "benchmarks.contest.lorakeet_side", settings, environment | {"RANK": "0", "LOCAL_RANK": "0"}

@@ -1,6 +1,6 @@
 # InfiniBand or RoCE between nodes, by the shared device plugin of NVIDIA's network operator.
-# IPC_LOCK is beyond the "restricted" and "baseline" Pod Security Standards. Drop it if your container runtime's
-# memlock limit is unlimited.
+# RDMA locks memory, so the container runtime needs an unlimited memlock limit (LimitMEMLOCK=infinity in its systemd
+# unit). The IPC_LOCK capability would not do: it has no effect for a process that is not root.
 apiVersion: lorakeet.dev/v1
 kind: FineTuneClass
 metadata: {name: rdma}
@@ -16,12 +16,11 @@ spec:
         containers:
           - name: trainer
             env:
+              - {name: NCCL_NET, value: IB} # Fail if RDMA does not work, and do not fall back to TCP.
               - {name: NCCL_IB_HCA, value: mlx5}
               - {name: NCCL_SOCKET_IFNAME, value: eth0}
             resources:
               limits: {rdma/rdma_shared_device_a: 1}
-            securityContext:
-              capabilities: {add: [IPC_LOCK]}
   preflight:
     image: registry.example.com/ml/lorakeet-trainer-cpu:0.1.0
   gpu: {memory: 79Gi}

@@ -1,6 +1,9 @@
 """Pod templates: the class's, with ours laid over it."""
 
+from contextlib import suppress
 from typing import Any
+
+from kubernetes.utils import parse_quantity
 
 from lorakeet.api.fields import Json
 from lorakeet.api.job_class import ClassSpec
@@ -119,10 +122,30 @@ def preflight_pod(order: Order, job_class: ClassSpec, mounts: list[Mount]) -> Js
     return overlay(pod, _essentials(name, image, order, mounts, ["preflight"]))
 
 
+def _planned_requests(order: Order, job_class: ClassSpec) -> Json:
+    """Within the class's limits, since a container may not request more than its limit."""
+    assert order.plan is not None
+    name, plan, limits = CONTAINERS["train"], order.plan, job_class.limits
+    container = overlay(job_class.trainer.pod_template, _template(name, {}))["spec"]["containers"]
+    resources = next(each for each in container if each.get("name") == name).get("resources")
+
+    def least(resource: str, planned: float, most: float | str | None) -> float:
+        amounts = [planned, most]
+        with suppress(AttributeError, KeyError, TypeError, ValueError):  # The API server judges a malformed template.
+            amounts.append(float(parse_quantity(resources["limits"][resource])))
+        return min(float(parse_quantity(each)) for each in amounts if each)
+
+    cores = least("cpu", plan.cores or 0.5, limits.max_cpu_per_node)
+    memory = least(
+        "memory", plan.host_memory_bytes or order.spec.resources.ranks_per_node << 30, limits.max_memory_per_node
+    )
+    return {"cpu": f"{int(1000 * cores)}m", "memory": f"{int(memory) >> 20}Mi"}
+
+
 def training_pod(order: Order, job_class: ClassSpec, mounts: list[Mount]) -> Json:
     assert order.plan is not None
     name, theirs, resources = CONTAINERS["train"], job_class.trainer.pod_template, order.spec.resources
-    requests: Json = {"cpu": "500m", "memory": f"{resources.ranks_per_node}Gi"}
+    requests = _planned_requests(order, job_class)
     volumes = _class_sets(theirs, "volumes")
     if not (_is_objects(volumes) and any(volume.get("name") == "scratch" for volume in volumes)):
         requests["ephemeral-storage"] = f"{order.plan.scratch_bytes // 2**20 + 1}Mi"

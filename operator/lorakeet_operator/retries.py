@@ -4,7 +4,7 @@ import math
 import re
 from datetime import datetime, timedelta
 
-from lorakeet.api.attempts import after_out_of_memory, cause_of
+from lorakeet.api.attempts import after_host_out_of_memory, after_out_of_memory, cause_of, is_host_out_of_memory
 from lorakeet.api.ending import Ending
 from lorakeet.api.ledger import Inquest
 from lorakeet.api.reasons import Kind, Reason
@@ -52,17 +52,21 @@ def act_on(status: Status, cause: Ending, spec: Spec, now: datetime, *, training
         changed = note(changed, not_before=now + delay if delay else None)
         return enter(changed, Phase.PENDING, cause.reason, message, now)
 
+    previous = status.last_attempt
     if training:
-        cause = _blamed_for_pressure(cause, status.last_attempt)
+        cause = _blamed_for_pressure(cause, previous)
         status = status.but(last_attempt=cause)
     if cause.reason is Reason.DEADLINE_EXCEEDED and status.run_seconds < (spec.max_run_seconds or math.inf):
         return again(status, "maxRunSeconds was raised while the run was saving.")
     if cause.reason is Reason.OUT_OF_MEMORY:
         if not (training and status.plan and status.data):
             return fail(f"{cause.message} Give preflight more memory in the class.")
-        plan, advice = after_out_of_memory(
-            ledger(status).smaller_plan or status.plan, status.data.longest, spec.runtime
-        )
+        used = ledger(status).smaller_plan or status.plan
+        if is_host_out_of_memory(cause, used):
+            first = not (spec.resources.memory_per_node or is_host_out_of_memory(previous, used))
+            plan, advice = after_host_out_of_memory(used, may_request_more=first)
+        else:
+            plan, advice = after_out_of_memory(used, status.data.longest, spec.runtime)
         if plan is None:
             return fail(f"{advice} {cause.message}")
         return again(note(warn(status, advice).but(plan=plan), smaller_plan=plan), advice)

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
 
-from lorakeet.api.attempts import after_out_of_memory
+from lorakeet.api.attempts import after_out_of_memory, is_host_out_of_memory
 from lorakeet.api.ending import Ending
 from lorakeet.api.findings import Findings
 from lorakeet.api.job import FineTuneJob
@@ -19,7 +19,7 @@ from lorakeet.api.transitions import absorb, enter, succeed, warn
 from lorakeet.api.upstream import find_origins, upstream_names, with_origins
 from lorakeet.local_order import find_gpus, fit_resources, local_order
 from lorakeet.manifest import Manifest
-from lorakeet.trainer_process import require_trainer, run_trainer
+from lorakeet.trainer_process import TrainerProcess, require_trainer, run_trainer
 
 
 class LocalRun:
@@ -50,9 +50,10 @@ class LocalRun:
                 warnings.append(f"Only a cluster heeds {' and '.join(ignored)}. Here, Ctrl-C saves and stops.")
             self._absorb(Report(warnings=warnings))
             order = order.but(spec=order.spec.but(resources=resources), gpu_bytes=min(gpus, default=None))
-            ending = self._process("preflight", order, scratch)
-            if not ending and not self._status.result:
-                ending = self._train(order, scratch)
+            with self._start_training(order, scratch) as first:  # Its ranks import their libraries during preflight.
+                ending = self._process("preflight", order, scratch)
+                if not ending and not self._status.result:
+                    ending = self._train(first, order, scratch)
         return self._finish(ending)
 
     def check(self, show: int, gpu_bytes: int | None = None) -> tuple[FineTuneJob, Findings | None]:
@@ -89,17 +90,26 @@ class LocalRun:
             self._enter(Phase.CHECKING, Reason.CHECKING, "Checking the model and the data")
             yield order, Path(scratch)
 
-    def _train(self, order: Order, scratch: Path) -> Ending | None:
+    def _start_training(self, order: Order, scratch: Path) -> TrainerProcess:
+        options = f"--nproc-per-node={order.spec.resources.ranks_per_node}", "--await-plan"
+        return TrainerProcess(_arguments("train", order, scratch, *options), self._on_log)
+
+    def _train(self, started: TrainerProcess | None, order: Order, scratch: Path) -> Ending | None:
         while True:
             status = self._status
             self._status = status.but(attempts=status.attempts + 1)
             self._enter(Phase.RUNNING, Reason.TRAINING, "Training")
             order = order.but(run_id=status.run_id, pins=status.pins, plan=status.plan)
-            ending = self._process("train", order, scratch, f"--nproc-per-node={order.spec.resources.ranks_per_node}")
+            with started or self._start_training(order, scratch) as process:
+                process.send(order)
+                ending, started = process.follow(self._absorb), None
             if ending and ending.reason is Reason.EDITED:  # The result lacks scores that were asked for on the way.
                 continue
+            status = self._status  # The ranks may have fitted the plan to their GPUs.
             if not (ending and ending.reason is Reason.OUT_OF_MEMORY and status.plan and status.data):
                 return ending
+            if is_host_out_of_memory(ending, status.plan):
+                return ending.but(message=f"Host memory ran out. Use a machine with more. {ending.message}")
             plan, advice = after_out_of_memory(status.plan, status.data.longest, order.spec.runtime)
             if plan is None:
                 return ending.but(message=f"{advice} {ending.message}")
@@ -124,6 +134,9 @@ class LocalRun:
         self._on_status(self._status)
 
     def _process(self, command: str, order: Order, scratch: Path, *options: str) -> Ending | None:
-        (scratch / "order.json").write_bytes(order.dump())
-        arguments = [command, str(scratch / "order.json"), f"--scratch={scratch}", *options]
-        return run_trainer(arguments, self._absorb, self._on_log)
+        return run_trainer(_arguments(command, order, scratch, *options), self._absorb, self._on_log)
+
+
+def _arguments(command: str, order: Order, scratch: Path, *options: str) -> list[str]:
+    (file := scratch / f"{command}.json").write_bytes(order.dump())
+    return [command, str(file), f"--scratch={scratch}", *options]

@@ -7,11 +7,12 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
-from typing import NoReturn
+from typing import NoReturn, Self
 
 from lorakeet.api.ending import BY_SIGNAL, Ending
+from lorakeet.api.order import Order
 from lorakeet.api.reasons import JobError, Reason
 from lorakeet.api.report import Report, parse_report
 
@@ -28,41 +29,74 @@ def become_trainer(module: str, arguments: list[str]) -> NoReturn:
     os.execv(sys.executable, [sys.executable, "-P", "-m", f"lorakeet_trainer.{module}", *arguments])
 
 
+class TrainerProcess:
+    """As a context manager, it ends a process that was never followed."""
+
+    def __init__(self, arguments: list[str], on_log: Callable[[str], None]) -> None:
+        read_end, write_end = os.pipe()
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "lorakeet_trainer", *arguments, f"--report-fd={write_end}"],
+            # Its input stays open as long as we live, which is how it notices that we were killed.
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            pass_fds=[write_end],
+            # Out of the terminal's reach: Ctrl-C comes to us, and goes on as one orderly SIGTERM.
+            start_new_session=True,
+        )
+        os.close(write_end)
+        self._reports = os.fdopen(read_end, "rb")
+        self._logs = threading.Thread(target=self._pass_on_log, args=(on_log,), daemon=True)
+        self._logs.start()
+
+    def _pass_on_log(self, on_log: Callable[[str], None]) -> None:
+        assert self._process.stdout
+        with self._process.stdout as lines:
+            for line in lines:
+                on_log(line.decode(errors="replace").rstrip())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        assert self._process.stdin
+        with suppress(BrokenPipeError):
+            self._process.stdin.close()
+        self._process.wait()
+        self._reports.close()
+
+    def send(self, order: Order) -> None:
+        assert self._process.stdin
+        with suppress(BrokenPipeError):  # Following it will tell why it has ended.
+            self._process.stdin.write(order.dump() + b"\n")
+            self._process.stdin.flush()
+
+    def follow(self, on_report: Callable[[Report], None]) -> Ending | None:
+        """Until it ends. Returns why it failed, or None."""
+        last = Report()
+        with _passing_on_signals(self._process) as asked:
+            for line in self._reports:
+                last = parse_report(line) or last
+                on_report(last)
+            code = self._process.wait()
+            self._logs.join(timeout=5)
+        return _ending(last, code, asked=bool(asked))
+
+
 def run_trainer(
     arguments: list[str], on_report: Callable[[Report], None], on_log: Callable[[str], None]
 ) -> Ending | None:
     """Returns why it failed, or None."""
-    read_end, write_end = os.pipe()
-    process = subprocess.Popen(
-        [sys.executable, "-P", "-m", "lorakeet_trainer", *arguments, f"--report-fd={write_end}"],
-        # Its input stays open as long as we live, which is how it notices that we were killed.
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        pass_fds=[write_end],
-        # Out of the terminal's reach: Ctrl-C comes to us, and goes on as one orderly SIGTERM.
-        start_new_session=True,
-    )
-    os.close(write_end)
+    with TrainerProcess(arguments, on_log) as process:
+        return process.follow(on_report)
 
-    def pass_on_log() -> None:
-        for line in process.stdout or ():
-            on_log(line.decode(errors="replace").rstrip())
 
-    logs = threading.Thread(target=pass_on_log, daemon=True)
-    logs.start()
-    last = Report()
-    with process, _passing_on_signals(process) as asked, os.fdopen(read_end, "rb") as lines:
-        for line in lines:
-            last = parse_report(line) or last
-            on_report(last)
-        process.wait()
-        logs.join(timeout=5)
-    if last.ending or last.result or (process.returncode == 0 and not asked):
+def _ending(last: Report, code: int, *, asked: bool) -> Ending | None:
+    if last.ending or last.result or (code == 0 and not asked):
         return last.ending
-    if asked or process.returncode == -signal.SIGTERM:
+    if asked or code == -signal.SIGTERM:
         return Ending(reason=Reason.STOPPED, message=BY_SIGNAL, time=datetime.now(UTC))
-    message = f"The trainer ended with code {process.returncode} and no report."
+    message = f"The trainer ended with code {code} and no report."
     return Ending(reason=Reason.CRASHED, message=message, time=datetime.now(UTC))
 
 

@@ -20,6 +20,7 @@ from lorakeet_trainer.runs.record import RunRecord
 from lorakeet_trainer.storage.base_model import PinnedModel
 from lorakeet_trainer.training.methods import apply_method, count_parameters
 from tests.support.jobs import merged
+from tests.support.memory_rank import LENGTH, ROWS
 from tests.support.models import save_tiny_model, tiny_tokenizer
 from tests.support.ranks import start_ranks, write_rows
 
@@ -41,7 +42,8 @@ def record_of(config, spec, longest=2048, shared=0):
     return RunRecord.model_construct(
         data=DataCounts.model_construct(longest=longest),
         parameters=count_parameters(model),
-        footprint=footprint_of(model),
+        footprint=footprint_of(model, spec),
+        validation_answers=0,
         longest_row=longest,
         shared_prefix=shared,
         total_steps=1,
@@ -53,6 +55,7 @@ def record_of(config, spec, longest=2048, shared=0):
 
 SMALL = {"hidden_size": 128, "intermediate_size": 384, "num_hidden_layers": 4}
 HEADS = {"head_dim": 32}
+DELTA_NET = {"linear_key_head_dim": 32, "linear_value_head_dim": 32}
 FAMILIES = {
     "llama": SMALL,
     "qwen3": SMALL | HEADS,
@@ -60,15 +63,29 @@ FAMILIES = {
     "phi3": SMALL,
     "mixtral": SMALL,
     "gpt2": {"n_embd": 128, "n_layer": 4},
+    "qwen3_5_text": SMALL | HEADS | DELTA_NET | {"layer_types": ["linear_attention"] * 3 + ["full_attention"]},
 }
-CASES = {family: (family, {}) for family in FAMILIES} | {
-    "bf16": ("llama", {"runtime": {"precision": "bf16"}}),
-    "checkpointing": ("llama", {"runtime": {"gradientCheckpointing": True}}),
-    "nf4": ("llama", {"model": {"quantization": "nf4"}, "runtime": {"precision": "bf16"}}),
-    "dora": ("llama", {"method": {"lora": {"dora": True}}}),
-    "freeze": ("llama", {"method": {"type": "freeze", "freeze": {"lastLayers": 2}}}),
-    "stage 3": ("llama", {"runtime": {"zeroStage": 3, "precision": "bf16"}}),
-    **{f"full, stage {n}": ("llama", {"method": {"type": "full"}, "runtime": {"zeroStage": n}}) for n in range(4)},
+BF16 = {"runtime": {"precision": "bf16"}}
+EXPERTS = {"method": {"lora": {"targetParameters": ["experts.gate_up_proj", "experts.down_proj"]}}}
+KINDS = {
+    "dense": ("llama", BF16),
+    "moe": ("mixtral", {}),
+    "moe, adapted experts": ("mixtral", EXPERTS),
+    "hybrid": ("qwen3_5_text", {}),
+    "nf4": ("llama", BF16 | {"model": {"quantization": "nf4"}}),
+    "int8": ("llama", BF16 | {"model": {"quantization": "int8"}}),
+}
+CHECKPOINTING = {"gradient_checkpointing": True}
+# The family, changes to the spec, and changes to the plan.
+CASES = {family: (family, {}, {}) for family in ("llama", "qwen3", "gemma2", "phi3", "gpt2")} | {
+    **{name: (*kind, {}) for name, kind in KINDS.items()},
+    **{f"{name}, checkpointing": (*kind, CHECKPOINTING) for name, kind in KINDS.items()},
+    "two layers checkpointed": ("llama", {}, CHECKPOINTING | {"checkpointed_layers": 2}),
+    "tiles": ("llama", {}, CHECKPOINTING | {"mlp_tile_tokens": 32}),
+    "dora": ("llama", {"method": {"lora": {"dora": True}}}, {}),
+    "freeze": ("llama", {"method": {"type": "freeze", "freeze": {"lastLayers": 2}}}, {}),
+    "stage 3": ("llama", {"runtime": {"zeroStage": 3, "precision": "bf16"}}, {}),
+    **{f"full, stage {n}": ("llama", {"method": {"type": "full"}, "runtime": {"zeroStage": n}}, {}) for n in range(4)},
 }
 
 
@@ -77,24 +94,25 @@ def held(tmp_path_factory):
     top, tokenizer, cases = tmp_path_factory.mktemp("memory"), tiny_tokenizer(), {}
     write_rows(top / "tokens")
     bases = {family: save_tiny_model(top / family, family, tokenizer, **sizes) for family, sizes in FAMILIES.items()}
-    for name, (family, changes) in CASES.items():
+    for name, (family, changes, settings) in CASES.items():
         spec = spec_of(**merged({"resources": {"processesPerNode": 2}, "runtime": {"zeroStage": 0}}, changes))
-        record = record_of(AutoConfig.from_pretrained(bases[family]), spec, 109)
-        plan, file = make_plan(spec, record, None), top / f"{len(cases)}.json"
-        places = {"model": bases[family], "tokens": top / "tokens", "staging": top}
+        record = record_of(AutoConfig.from_pretrained(bases[family]), spec, LENGTH)
+        assert record.footprint.tiled_peak, "not measured"
+        plan = make_plan(spec, record, None).but(micro_batch_tokens=ROWS * LENGTH, **settings)
+        places, file = {"model": bases[family], "tokens": top / "tokens", "staging": top}, top / f"{len(cases)}.json"
         file.write_bytes(Assignment(spec=resolve(spec), plan=plan, base_name="", stop_ids=[3], **places).dump())
-        cases[name] = file, spec, plan, record
-    start_ranks("tests.support.memory_rank", [case[0] for case in cases.values()], 2)
-    return {name: (torch.load(file.with_suffix(".pt")), *rest) for name, (file, *rest) in cases.items()}
+        cases[name] = file, estimate(spec, plan, record.sizes(spec))
+    start_ranks("tests.support.memory_rank", [file for file, _ in cases.values()], 2)
+    return {name: (torch.load(file.with_suffix(".pt")), memory) for name, (file, memory) in cases.items()}
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_the_estimate_is_near_the_tensors_that_a_rank_holds(held, case):
-    real, spec, plan, record = held[case]
-    memory = estimate(spec, plan.but(micro_batch_tokens=real["tokens"]), record.footprint, 1)
+def test_the_estimate_is_within_15_percent_of_the_tensors_that_a_rank_holds(held, case):
+    real, memory = held[case]
+    print(f"{case}: {memory.total / real['peak']:.2f} of the peak")
     assert memory.weight_bytes == pytest.approx(real["weights"], rel=0.03)
-    assert 0.85 < memory.optimizer_bytes / real["state"] < 1.3
-    assert 0.85 < memory.activation_bytes / real["saved"] < 1.3
+    assert memory.activation_bytes == pytest.approx(real["saved"], rel=0.15)
+    assert memory.total == pytest.approx(real["peak"], rel=0.15)
 
 
 @pytest.fixture(scope="module")
@@ -106,7 +124,7 @@ def llama():
 def planned(record, gibibytes, **changes):
     spec = spec_of(**changes)
     plan = make_plan(spec, record, gibibytes * GIB)
-    return plan, check_fit(spec, record, plan, gibibytes * GIB)
+    return plan, check_fit(spec, record.sizes(spec), plan, gibibytes * GIB)
 
 
 @pytest.mark.parametrize(
@@ -116,7 +134,7 @@ def planned(record, gibibytes, **changes):
         ("lora", 8, 80, 0, False),
         ("lora", 1, 24, 0, True),
         ("lora", 4, 16, 3, True),
-        ("full", 8, 80, 2, False),
+        ("full", 8, 141, 1, False),
         ("full", 4, 80, 3, False),
     ],
 )
@@ -145,7 +163,7 @@ def test_what_the_user_set_stands_and_a_plan_that_passes_fits(llama, gibibytes, 
     assert runtime.items() <= plan.to_json().items()
     if plan.memory.total > gibibytes * GIB and not tokens:
         with pytest.raises(JobError):
-            check_fit(spec, llama["lora"], plan, gibibytes * GIB)
+            check_fit(spec, llama["lora"].sizes(spec), plan, gibibytes * GIB)
 
 
 def test_a_job_that_cannot_fit_is_told_what_would_and_that_is_true(llama):

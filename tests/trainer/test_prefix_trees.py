@@ -109,7 +109,7 @@ def test_attention_and_its_gradient_are_those_of_each_row_alone(
     with (
         flash_reference.on_cpu(),
         mock.patch.dict(pieces.BLOCK_QUERIES, cpu=block),
-        mock.patch.object(pieces, "GATHERED_PER_TOKEN", 1),
+        mock.patch.object(pieces, "gathered_keys", lambda tokens: tokens),
     ):
         actual = attend(*inputs, kind(pieces.Layout(tree, CPU), 0.3, window, softcap), sinks)
         actual = actual[np.concatenate(tree.paths)]

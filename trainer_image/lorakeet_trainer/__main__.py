@@ -3,6 +3,7 @@
 import argparse
 import logging
 import os
+import queue
 import signal
 import sys
 import tempfile
@@ -16,9 +17,11 @@ from lorakeet_trainer.cores import usable_cores
 from lorakeet_trainer.endings import ending, ending_of
 from lorakeet_trainer.network import network_variables
 from lorakeet_trainer.pod.reporter import Reporter
-from lorakeet_trainer.startup import start_process
+from lorakeet_trainer.startup import skip_bitsandbytes, start_process
 
 log = logging.getLogger("lorakeet_trainer")
+
+_later_orders: queue.SimpleQueue[bytes] = queue.SimpleQueue()
 
 
 def _arguments() -> argparse.Namespace:
@@ -29,6 +32,7 @@ def _arguments() -> argparse.Namespace:
     parser.add_argument("--last-word", type=Path, help="write the final report to this file")
     parser.add_argument("--report-fd", type=int, help="write each report as a line to this descriptor")
     parser.add_argument("--report-port", type=int, help="serve /report and /metrics on this port")
+    parser.add_argument("--await-plan", action="store_true", help="train: read the order with its plan from stdin")
     parser.add_argument("--findings", type=Path, help="check: write what was found to this file")
     parser.add_argument("--show", type=int, default=0, help="check: how many rows to decode")
     parser.add_argument("--nnodes", type=int, default=1)
@@ -43,10 +47,11 @@ def _stop(*_: object) -> None:
     raise KeyboardInterrupt  # No Exception, or a handler for damaged files would take it for one.
 
 
-def _end_with_parent() -> None:
+def _hear_parent() -> None:
     """The CLI keeps our input open as long as it lives. If it is killed, so are we."""
-    while os.read(sys.stdin.fileno(), 1024):
-        pass
+    with open(sys.stdin.fileno(), "rb", closefd=False) as lines:
+        for line in lines:
+            _later_orders.put(line)
     os._exit(1)
 
 
@@ -57,6 +62,7 @@ def _work(arguments: argparse.Namespace, reporter: Reporter, scratch: Path) -> N
         os.umask(0o002)  # On a claim, the next pod may have another user id and only share our group.
     if arguments.command != "train":
         os.environ.setdefault("DS_ACCELERATOR", "cpu")  # Or DeepSpeed looks for GPUs, and warns that it finds none.
+        skip_bitsandbytes()  # No weight is loaded.
     if arguments.command == "preflight":
         from lorakeet_trainer.preflight import preflight
 
@@ -70,8 +76,7 @@ def _work(arguments: argparse.Namespace, reporter: Reporter, scratch: Path) -> N
         reporter.publish(report)
         return
 
-    from lorakeet_trainer.pod.attempt import Attempt
-    from lorakeet_trainer.pod.ranks import Layout
+    from lorakeet_trainer.pod.ranks import Layout, Ranks
 
     layout = Layout(
         nodes=arguments.nnodes,
@@ -83,7 +88,14 @@ def _work(arguments: argparse.Namespace, reporter: Reporter, scratch: Path) -> N
     )
     if arguments.report_port is not None and layout.node == 0:
         reporter.serve(arguments.report_port)
-    Attempt(order, layout, reporter, scratch).run()
+    # The ranks come first, so that their imports overlap with the downloads, and in a local run with preflight.
+    device = order.plan.device if order.plan else "cuda" if order.spec.resources.gpus else "cpu"
+    ranks = Ranks(layout, device, order.timeouts)
+    from lorakeet_trainer.pod.attempt import Attempt
+
+    if arguments.await_plan:
+        order = Order.model_validate_json(_later_orders.get())
+    Attempt(order, ranks, reporter, scratch).run()
 
 
 def main() -> int:
@@ -94,7 +106,7 @@ def main() -> int:
     start_process()
     reporter = Reporter(arguments.report_fd)
     if arguments.report_fd is not None:
-        threading.Thread(target=_end_with_parent, daemon=True).start()
+        threading.Thread(target=_hear_parent, daemon=True).start()
     with tempfile.TemporaryDirectory(prefix="lorakeet-", dir=arguments.scratch, ignore_cleanup_errors=True) as scratch:
         try:
             _work(arguments, reporter, Path(scratch))

@@ -15,6 +15,8 @@ _NO_MEMORY = re.compile(
     r"^\w*MemoryError|out of memory|can't allocate memory|Cannot allocate memory|ALLOC_FAILED|bad_alloc"
 )
 _NO_PEER = re.compile(r"^Dist\w*Error|gloo/transport|Connection (closed|reset) by peer|NCCL error")
+# NCCL also reports this rank's own faults.
+_OWN_FAULT = re.compile(r"device-side assert|illegal memory access|nccl(Invalid|Internal|UnhandledCuda)")
 
 
 def ending(reason: Reason, message: str) -> Ending:
@@ -29,7 +31,7 @@ def trouble_of(error: BaseException) -> Ending | None:
     text = scrubbed(f"{type(error).__name__}: {error}")
     if _NO_MEMORY.search(text):
         return ending(Reason.OUT_OF_MEMORY, shorten(text, 300))
-    if _NO_PEER.search(text):
+    if _NO_PEER.search(text) and not _OWN_FAULT.search(text):
         return ending(Reason.PEER_LOST, f"The ranks lost touch. Check the pods' network. {shorten(text, 300)}")
     return None
 

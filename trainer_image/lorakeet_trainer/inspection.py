@@ -19,7 +19,8 @@ from lorakeet.api.spec import Spec
 from lorakeet_trainer.data.template_choice import plain_template, with_defaults
 from lorakeet_trainer.data.vocabulary import Vocabulary
 from lorakeet_trainer.planning.footprint import footprint_of
-from lorakeet_trainer.runs.record import Footprint, Parameters
+from lorakeet_trainer.planning.sizes import Footprint
+from lorakeet_trainer.runs.record import Parameters
 from lorakeet_trainer.training.methods import apply_method, count_parameters
 from lorakeet_trainer.training.quantising import check_quantisable, check_stored_format
 from lorakeet_trainer.training.structure import output_head
@@ -68,7 +69,7 @@ def inspect_model(
     vocabulary = read_vocabulary(spec, folder, config.get_text_config(), tokenizer, template)
     with init_empty_weights():
         model = apply_method(model, spec, adapter)
-    return Inspection(vocabulary, count_parameters(model), footprint_of(model), warnings)
+    return Inspection(vocabulary, count_parameters(model), footprint_of(model, spec), warnings)
 
 
 def _check_classifier(spec: Spec, config: Any, model: Any) -> list[str]:

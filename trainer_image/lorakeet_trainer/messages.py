@@ -9,6 +9,7 @@ from lorakeet.api.ending import Ending
 from lorakeet.api.fields import Record
 from lorakeet.api.plan import Plan
 from lorakeet.api.spec import Spec, Tracker
+from lorakeet_trainer.planning.sizes import Sizes
 from lorakeet_trainer.runs.measurements import Measurement
 
 
@@ -29,6 +30,9 @@ class Assignment(Record):
 
     spec: Spec
     plan: Plan
+    sizes: Sizes | None = None
+    """With these, the ranks fit the plan to the memory that they find."""
+    gpu_bytes: int | None = None
     base_name: str
     base_revision: str | None = None
     model: Path

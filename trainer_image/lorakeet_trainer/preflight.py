@@ -8,6 +8,7 @@ from pathlib import Path
 from lorakeet.api.order import Order
 from lorakeet.api.reasons import JobError, Reason
 from lorakeet.api.report import Report
+from lorakeet.api.spec import Spec
 from lorakeet.api.status import MAX_WARNINGS, Pins, Progress
 from lorakeet.storage.layout import PREPARED, RECORD, TOKENIZER
 from lorakeet.storage.store import Store, digest_folder
@@ -121,7 +122,6 @@ def pin_inputs(order: Order, scratch: Path) -> Inputs:
 def make_record(order: Order, inputs: Inputs, scratch: Path) -> tuple[RunRecord, Prepared, Vocabulary]:
     """Tokenises into `scratch / PREPARED`."""
     from lorakeet_trainer.inspection import inspect_model  # Seconds of imports, which a known run is spared.
-    from lorakeet_trainer.reward_inspection import inspect_reward_model
 
     spec = identity.resolve(order.spec)
     settings = fetch_model(order, inputs.model, scratch / "model", weights=False)
@@ -130,6 +130,8 @@ def make_record(order: Order, inputs: Inputs, scratch: Path) -> tuple[RunRecord,
     vocabulary = inspection.vocabulary
     second_model, doubts = 0, list[str]()
     if "reward" in others:
+        from lorakeet_trainer.reward_inspection import inspect_reward_model  # It imports DeepSpeed.
+
         second_model, context, doubts = inspect_reward_model(spec, settings, others, vocabulary)
         vocabulary = replace(vocabulary, context=min(filter(None, [context, vocabulary.context]), default=None))
     prepared = prepare(spec, inputs.data, vocabulary, scratch / PREPARED)
@@ -172,14 +174,20 @@ def describe(order: Order, record: RunRecord) -> Report:
         pins=record.pins.but(output=order.pins.output if order.pins else order.output),
         data=record.data,
         plan=make_plan(order.spec, record, order.gpu_bytes, cached=order.model_cache is not None),
-        warnings=[*serving_warnings(order.spec), *record.warnings][:MAX_WARNINGS],
+        warnings=[*serving_warnings(order.spec), *_older_int8(order.spec, record), *record.warnings][:MAX_WARNINGS],
     )
+
+
+def _older_int8(spec: Spec, record: RunRecord) -> list[str]:
+    """Only records from before int8 was weight-only on GPUs lack a layer's peak."""
+    if spec.model.quantization != "int8" or not spec.resources.gpus or record.footprint.peak is not None:
+        return []
+    return ["This run began under a trainer whose int8 was less accurate on GPUs. Change runKey to train it again."]
 
 
 def describe_to_train(order: Order, record: RunRecord) -> Report:
     """Raises if the run cannot fit its GPUs."""
     report = describe(order, record)
     assert report.plan
-    return report.but(
-        warnings=[*check_fit(order.spec, record, report.plan, order.gpu_bytes), *report.warnings][:MAX_WARNINGS]
-    )
+    warnings = check_fit(order.spec, record.sizes(order.spec), report.plan, order.gpu_bytes)
+    return report.but(warnings=[*warnings, *report.warnings][:MAX_WARNINGS])

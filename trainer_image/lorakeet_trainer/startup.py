@@ -30,3 +30,8 @@ def keep_libraries_quiet() -> None:
     sys.modules["kernels"] = None  # type: ignore[assignment]
     # The libraries' imports make a million objects, and the default would sweep them again and again.
     gc.set_threshold(50_000)
+
+
+def skip_bitsandbytes() -> None:
+    """PEFT imports it if it is installed, which takes over a second."""
+    sys.modules.setdefault("bitsandbytes", None)  # type: ignore[arg-type]

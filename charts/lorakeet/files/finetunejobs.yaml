@@ -994,14 +994,16 @@ spec:
                     x-kubernetes-validations:
                     - message: must be a number of cores, such as 8 or 500m
                       rule: 'type(self) == int ? self > 0 : self.matches(r''^([1-9][0-9]*m?|[0-9]*\.[0-9]*[1-9][0-9]*|[1-9][0-9]*\.0+)$'')'
-                    description: Each pod's CPU request and limit.
+                    description: Each pod's CPU request and limit. Defaults to a request of 2 cores for each GPU,
+                      and no limit.
                   memoryPerNode:
                     maxLength: 32
                     type: string
                     x-kubernetes-validations:
                     - message: must be an amount of memory with its unit, such as 64Gi
                       rule: self.matches(r'^([1-9][0-9]*(\.[0-9]+)?[MGT]i?)$')
-                    description: Each pod's memory request and limit.
+                    description: Each pod's memory request and limit. Defaults to a request of status.plan.hostMemoryBytes,
+                      and no limit.
                 type: object
                 x-kubernetes-validations:
                 - message: processesPerNode is only for CPUs; remove it, or set gpusPerNode to 0
@@ -1030,23 +1032,23 @@ spec:
                     description: 'Keep the optimiser''s state in host memory. Left out: false.'
                   gradientCheckpointing:
                     type: boolean
-                    description: 'Compute each layer again in the backward pass, to save memory. Left out: if it
-                      is faster within the class''s gpu.memory. Without that, on GPUs.'
+                    description: Compute each layer again in the backward pass, to save memory. Defaults to as few
+                      layers as the GPUs' free memory requires, and none on CPUs.
                   attention:
                     enum:
                     - flash
                     - sdpa
                     - padded
                     type: string
-                    description: 'flash (flash-attn) and sdpa compute what rows share once; padded uses the model''s
-                      own attention. Left out: the first of these that works.'
+                    description: flash and sdpa compute what rows share once; padded uses the model's own attention.
+                      Defaults to the first of these that works, with the kernel chosen for each layer.
                   microBatchTokens:
                     maximum: 16777216
                     minimum: 1
                     type: integer
-                    description: 'The most tokens that a rank computes at once; a longer row goes alone. It changes
-                      speed and memory, not the result. Left out: what fits the class''s gpu.memory. Without that,
-                      8192 on GPUs, 2048 on CPUs.'
+                    description: The most tokens that a rank computes at once; a longer row goes alone. It changes
+                      speed and memory, not the result. Defaults to what fits the GPUs' free memory, and to 2048
+                      on CPUs.
                     format: int64
                 type: object
                 x-kubernetes-validations:
@@ -1375,6 +1377,19 @@ spec:
                   gradientCheckpointing:
                     description: Whether layers are computed again in the backward pass.
                     type: boolean
+                  checkpointedLayers:
+                    minimum: 0
+                    type: integer
+                    description: How many layers are checkpointed, if not all.
+                    format: int64
+                  mlpTileTokens:
+                    minimum: 0
+                    type: integer
+                    description: The most tokens that an MLP computes at once, for long rows.
+                    format: int64
+                  offloadActivations:
+                    type: boolean
+                    description: Whether checkpointed layers keep their inputs in host memory, for long rows.
                   attention:
                     type: string
                     description: The attention in use, once the model is loaded.
@@ -1402,6 +1417,16 @@ spec:
                     description: Disk that each training pod asks for.
                     minimum: 0
                     type: integer
+                    format: int64
+                  hostMemoryBytes:
+                    minimum: 0
+                    type: integer
+                    description: Host memory that each training pod requests by default.
+                    format: int64
+                  cores:
+                    minimum: 0
+                    type: integer
+                    description: CPU cores that each GPU pod requests by default.
                     format: int64
                   memory:
                     properties:
@@ -1926,6 +1951,19 @@ spec:
                       gradientCheckpointing:
                         description: Whether layers are computed again in the backward pass.
                         type: boolean
+                      checkpointedLayers:
+                        minimum: 0
+                        type: integer
+                        description: How many layers are checkpointed, if not all.
+                        format: int64
+                      mlpTileTokens:
+                        minimum: 0
+                        type: integer
+                        description: The most tokens that an MLP computes at once, for long rows.
+                        format: int64
+                      offloadActivations:
+                        type: boolean
+                        description: Whether checkpointed layers keep their inputs in host memory, for long rows.
                       attention:
                         type: string
                         description: The attention in use, once the model is loaded.
@@ -1953,6 +1991,16 @@ spec:
                         description: Disk that each training pod asks for.
                         minimum: 0
                         type: integer
+                        format: int64
+                      hostMemoryBytes:
+                        minimum: 0
+                        type: integer
+                        description: Host memory that each training pod requests by default.
+                        format: int64
+                      cores:
+                        minimum: 0
+                        type: integer
+                        description: CPU cores that each GPU pod requests by default.
                         format: int64
                       memory:
                         properties:

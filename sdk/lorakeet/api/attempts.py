@@ -1,13 +1,15 @@
 """What ended an attempt, and what to try next. The operator, pods and local runs all judge alike."""
 
+import re
 from datetime import timedelta
 
 from lorakeet.api.ending import Ending, shorten
-from lorakeet.api.plan import Plan
+from lorakeet.api.plan import MLP_TILE_TOKENS, Plan
 from lorakeet.api.reasons import Kind, Reason
-from lorakeet.api.spec_hardware import Runtime
+from lorakeet.api.spec_hardware import Runtime, as_gibibytes
 
 _CLOCK_SKEW = timedelta(seconds=0.5)
+_ON_THE_GPU = re.compile(r"CUDA|Cuda|ALLOC_FAILED|OutOfMemoryError|NCCL|HIP")
 
 
 def cause_of(endings: list[Ending]) -> Ending:
@@ -39,7 +41,28 @@ def after_out_of_memory(plan: Plan, longest: int, runtime: Runtime) -> tuple[Pla
         tokens = max(longest, plan.micro_batch_tokens // 2)
         change = f"microBatchTokens {tokens} in place of {plan.micro_batch_tokens}"
         return plan.but(micro_batch_tokens=tokens), f"Memory ran out, so training goes on with {change}."
-    if not plan.gradient_checkpointing and runtime.gradient_checkpointing is None:
-        return plan.but(gradient_checkpointing=True), "Memory ran out, so training goes on with gradient checkpointing."
+    if runtime.gradient_checkpointing is None and (not plan.gradient_checkpointing or plan.checkpointed_layers):
+        plan = plan.but(gradient_checkpointing=True, checkpointed_layers=None)
+        return plan, "Memory ran out, so training goes on with gradient checkpointing in every layer."
+    if plan.gradient_checkpointing and plan.device == "cuda" and longest > MLP_TILE_TOKENS:
+        if not plan.mlp_tile_tokens and plan.zero_stage < 3:
+            return plan.but(mlp_tile_tokens=MLP_TILE_TOKENS), "Memory ran out, so training goes on with MLPs in tiles."
+        if not plan.offload_activations:
+            advice = "Memory ran out, so training goes on with the layers' inputs in host memory."
+            return plan.but(offload_activations=True), advice
     remedies = "more memory, a shorter data.maxLength, or runtime.zeroStage: 3 on several ranks"
     return None, f"Even one row of {longest} tokens at a time does not fit. It needs {remedies}."
+
+
+def is_host_out_of_memory(ending: Ending | None, plan: Plan) -> bool:
+    """In training on GPUs, where a smaller micro-batch would not help."""
+    if ending is None or ending.reason is not Reason.OUT_OF_MEMORY:
+        return False
+    return plan.device == "cuda" and not _ON_THE_GPU.search(ending.message)
+
+
+def after_host_out_of_memory(plan: Plan, *, may_request_more: bool) -> tuple[Plan | None, str]:
+    if not (may_request_more and plan.host_memory_bytes):
+        return None, "Host memory ran out. Raise resources.memoryPerNode."
+    amount = 2 * plan.host_memory_bytes
+    return plan.but(host_memory_bytes=amount), f"Host memory ran out, so each pod now requests {as_gibibytes(amount)}."

@@ -5,6 +5,8 @@ from typing import Literal
 from lorakeet.api.fields import Count, Record
 from lorakeet.api.spec_hardware import Attention, Precision
 
+MLP_TILE_TOKENS = 4096
+
 
 class Memory(Record):
     weight_bytes: Count
@@ -34,6 +36,12 @@ class Plan(Record):
     """Whether the optimiser's state is in host memory."""
     gradient_checkpointing: bool
     """Whether layers are computed again in the backward pass."""
+    checkpointed_layers: Count | None = None
+    """How many layers are checkpointed, if not all."""
+    mlp_tile_tokens: Count | None = None
+    """The most tokens that an MLP computes at once, for long rows."""
+    offload_activations: bool | None = None
+    """Whether checkpointed layers keep their inputs in host memory, for long rows."""
     attention: Attention | None = None
     """The attention in use, once the model is loaded."""
     micro_batch_tokens: Count
@@ -46,5 +54,9 @@ class Plan(Record):
     """All weights, the adapter's too."""
     scratch_bytes: Count
     """Disk that each training pod asks for."""
+    host_memory_bytes: Count | None = None
+    """Host memory that each training pod requests by default."""
+    cores: Count | None = None
+    """CPU cores that each GPU pod requests by default."""
     memory: Memory | None = None
     """An estimate of each rank's tensors."""

@@ -55,9 +55,9 @@ class Resources(Strict):
     processes_per_node: NewAttempt[int | None] = Field(default=None, ge=1, le=64)
     """Ranks in each pod when training on CPUs. Left out: 1."""
     cpu_per_node: NewAttempt[Cores | None] = None
-    """Each pod's CPU request and limit."""
+    """Each pod's CPU request and limit. Defaults to a request of 2 cores for each GPU, and no limit."""
     memory_per_node: NewAttempt[Bytes | None] = None
-    """Each pod's memory request and limit."""
+    """Each pod's memory request and limit. Defaults to a request of status.plan.hostMemoryBytes, and no limit."""
 
     rules = (
         Rule(
@@ -89,13 +89,13 @@ class Runtime(Strict):
     """Keep the optimiser's state in host memory. Left out: false."""
     gradient_checkpointing: NewAttempt[bool | None] = None
     """Compute each layer again in the backward pass, to save memory.
-    Left out: if it is faster within the class's gpu.memory. Without that, on GPUs."""
+    Defaults to as few layers as the GPUs' free memory requires, and none on CPUs."""
     attention: NewAttempt[Attention | None] = None
-    """flash (flash-attn) and sdpa compute what rows share once; padded uses the model's own attention.
-    Left out: the first of these that works."""
+    """flash and sdpa compute what rows share once; padded uses the model's own attention.
+    Defaults to the first of these that works, with the kernel chosen for each layer."""
     micro_batch_tokens: NewAttempt[int | None] = Field(default=None, ge=1, le=1 << 24)
     """The most tokens that a rank computes at once; a longer row goes alone. It changes speed and
-    memory, not the result. Left out: what fits the class's gpu.memory. Without that, 8192 on GPUs, 2048 on CPUs."""
+    memory, not the result. Defaults to what fits the GPUs' free memory, and to 2048 on CPUs."""
 
     rules = (
         Rule(

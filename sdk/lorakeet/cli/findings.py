@@ -55,7 +55,10 @@ def describe_plan(plan: Plan) -> str:
         f"{plan.ranks} x {'GPU' if plan.device == 'cuda' else 'CPU'}",
         plan.precision,
         f"ZeRO-{plan.zero_stage}{' with offload' if plan.offload else ''}",
-        f"{'' if plan.gradient_checkpointing else 'no '}gradient checkpointing",
+        f"{'' if plan.gradient_checkpointing else 'no '}gradient checkpointing"
+        + (f" in {plan.checkpointed_layers} layers" if plan.checkpointed_layers else ""),
+        *(["MLPs in tiles"] if plan.mlp_tile_tokens else []),
+        *(["layer inputs in host memory"] if plan.offload_activations else []),
         f"{plan.micro_batch_tokens:,} tokens at a time",
     ]
     return ", ".join(settings)

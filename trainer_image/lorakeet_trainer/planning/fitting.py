@@ -3,118 +3,139 @@
 from bisect import bisect_right
 from collections.abc import Iterator
 
-from lorakeet.api.plan import Plan
+from lorakeet.api.plan import MLP_TILE_TOKENS, Plan
 from lorakeet.api.reasons import JobError, Reason
 from lorakeet.api.spec import Spec
 from lorakeet.api.spec_hardware import Runtime, as_gibibytes
 from lorakeet.api.spec_objective import ON_PAIRS
-from lorakeet_trainer.planning.memory import estimate
-from lorakeet_trainer.runs.record import RunRecord
+from lorakeet_trainer.planning.memory import MOST_TOKENS, checkpointed_layers, estimate
+from lorakeet_trainer.planning.sizes import Sizes
 
+UNPACKED_COPY = "a bf16 copy of the model, saved from transformers with Mxfp4Config(dequantize=True)"
 # For CUDA's context and NCCL's buffers, and for the gaps in the allocator's blocks.
 _RESERVED_BYTES, _USABLE_SHARE = 1 << 30, 0.9
-_MOST_TOKENS = 16384  # More make a GPU no faster.
-# Rough costs, which only rank the plans: a stage's traffic, a second forward pass, and a micro-batch's launch.
-_STAGE_COST, _CHECKPOINTING_COST, _LAUNCH_TOKENS = {0: 1.0, 1: 1.01, 2: 1.05, 3: 1.3}, 1.45, 500
+# Rough costs, which only rank the plans: a stage's traffic, passes computed again, copies, and a micro-batch's launch.
+_STAGE_COST = {0: 1.0, 1: 1.01, 2: 1.05, 3: 1.3}
+_CHECKPOINTING_COST, _TILING_COST, _OFFLOAD_COST, _LAUNCH_TOKENS = 0.45, 0.25, 0.1, 500
 
 
-def _with_memory(spec: Spec, record: RunRecord, plan: Plan) -> Plan:
-    return plan.but(memory=estimate(spec, plan, record.footprint, record.data.longest))
+def _needs(spec: Spec, sizes: Sizes, plan: Plan) -> int:
+    return estimate(spec, plan, sizes).total
 
 
-def _needs(spec: Spec, record: RunRecord, plan: Plan) -> int:
-    return estimate(spec, plan, record.footprint, record.data.longest).total
-
-
-def _room(gpu_bytes: int) -> float:
+def room_in(gpu_bytes: int) -> float:
     return (gpu_bytes - _RESERVED_BYTES) * _USABLE_SHARE
 
 
-def rank_tokens(spec: Spec, record: RunRecord, ranks: int) -> int:
+def rank_tokens(spec: Spec, sizes: Sizes, ranks: int) -> int:
     """The most that a step can give one rank."""
-    return -(-spec.training.global_batch_size // ranks) * record.longest_row
+    return -(-spec.training.global_batch_size // ranks) * sizes.longest_row
 
 
-def _stages(spec: Spec, record: RunRecord, ranks: int) -> list[int]:
+def _stages(spec: Spec, sizes: Sizes, ranks: int) -> list[int]:
     if spec.runtime.zero_stage is not None:
         return [spec.runtime.zero_stage]
-    shardable = not (
-        spec.is_quantised or spec.needs_whole_weights or record.footprint.stored_quantised or spec.objective.ppo
-    )
+    whole = spec.is_quantised or spec.needs_whole_weights or spec.objective.ppo
+    shardable = sizes.model.shardable and not (whole or sizes.model.stored_quantised)
     stages = [0, 1, 2, 3][: 1 if ranks == 1 else 4 if shardable else 3]
     return (stages[1:] or [1]) if spec.runtime.offload else stages
 
 
-def _candidates(spec: Spec, record: RunRecord, plan: Plan, room: float) -> Iterator[Plan]:
+def _ways(spec: Spec, sizes: Sizes, plan: Plan) -> Iterator[Plan]:
+    """Each keeps less on the GPU than the one before, and is slower."""
+    wanted = spec.runtime.gradient_checkpointing
+    plan = plan.but(
+        gradient_checkpointing=True, checkpointed_layers=None, mlp_tile_tokens=None, offload_activations=None
+    )
+    if not wanted:
+        yield plan.but(gradient_checkpointing=False)
+    if wanted is None:
+        yield from (plan.but(checkpointed_layers=count) for count in range(1, sizes.model.trained_layers))
+    if wanted is not False:
+        yield plan
+        if plan.zero_stage < 3 and sizes.longest > MLP_TILE_TOKENS:
+            yield (plan := plan.but(mlp_tile_tokens=MLP_TILE_TOKENS))
+        if plan.device == "cuda":
+            yield plan.but(offload_activations=True)
+
+
+def _candidates(spec: Spec, sizes: Sizes, plan: Plan, room: float) -> Iterator[Plan]:
     """Each with as many tokens as fit, or else as few as can be."""
-    runtime, longest = spec.runtime, record.data.longest
-    most = min(max(_MOST_TOKENS, 2 * longest), rank_tokens(spec, record, plan.ranks))
-    sizes = [runtime.micro_batch_tokens] if runtime.micro_batch_tokens else range(longest, max(most, longest) + 1)
-    for stage in _stages(spec, record, plan.ranks):
-        for again in (False, True) if runtime.gradient_checkpointing is None else (runtime.gradient_checkpointing,):
-            way = plan.but(zero_stage=stage, gradient_checkpointing=again)
+    asked, longest = spec.runtime.micro_batch_tokens, sizes.longest
+    most = min(max(MOST_TOKENS, 2 * longest), rank_tokens(spec, sizes, plan.ranks))
+    counts = [asked] if asked else range(longest, max(most, longest) + 1)
+    for stage in _stages(spec, sizes, plan.ranks):
+        for way in _ways(spec, sizes, plan.but(zero_stage=stage)):
             fitting = bisect_right(
-                sizes, room, key=lambda tokens, way=way: _needs(spec, record, way.but(micro_batch_tokens=tokens))
+                counts, room, key=lambda tokens, way=way: _needs(spec, sizes, way.but(micro_batch_tokens=tokens))
             )
-            yield way.but(micro_batch_tokens=sizes[max(0, fitting - 1)])
+            yield way.but(micro_batch_tokens=counts[max(0, fitting - 1)])
+            if fitting == len(counts):
+                break
 
 
-def _slowness(plan: Plan, record: RunRecord) -> float:
+def _slowness(plan: Plan, sizes: Sizes) -> float:
     """Every micro-batch computes the shared prefix again."""
-    tokens = max(plan.micro_batch_tokens, record.data.longest)
-    cost = (tokens + _LAUNCH_TOKENS) / max(1, tokens - record.shared_prefix)
-    return cost * _STAGE_COST[plan.zero_stage] * (_CHECKPOINTING_COST if plan.gradient_checkpointing else 1)
+    tokens, layers = max(plan.micro_batch_tokens, sizes.longest), sizes.model.trained_layers
+    passes = 1 + _CHECKPOINTING_COST * checkpointed_layers(plan, layers) / layers
+    passes += _TILING_COST * bool(plan.mlp_tile_tokens) + _OFFLOAD_COST * bool(plan.offload_activations)
+    return (tokens + _LAUNCH_TOKENS) / max(1, tokens - sizes.shared_prefix) * passes * _STAGE_COST[plan.zero_stage]
 
 
-def _least(spec: Spec, record: RunRecord, plan: Plan) -> Plan:
-    return min(_candidates(spec, record, plan, 0), key=lambda each: _needs(spec, record, each))
+def _least(spec: Spec, sizes: Sizes, plan: Plan) -> Plan:
+    plan = plan.but(micro_batch_tokens=spec.runtime.micro_batch_tokens or sizes.longest)
+    stages = _stages(spec, sizes, plan.ranks)
+    ways = (way for stage in stages for way in _ways(spec, sizes, plan.but(zero_stage=stage)))
+    return min(ways, key=lambda each: _needs(spec, sizes, each))
 
 
-def fit(spec: Spec, record: RunRecord, plan: Plan, gpu_bytes: int | None) -> Plan:
-    if gpu_bytes is None:
-        return _with_memory(spec, record, plan)
-    room = _room(gpu_bytes)
-    fitting = [each for each in _candidates(spec, record, plan, room) if _needs(spec, record, each) <= room]
-    chosen = min(fitting, key=lambda each: _slowness(each, record)) if fitting else _least(spec, record, plan)
-    return _with_memory(spec, record, chosen)
+def fit(spec: Spec, sizes: Sizes, plan: Plan, room: float | None) -> Plan:
+    """`room` is for tensors. With none given, the plan only gets its estimate."""
+    if room is not None:
+        fitting = [each for each in _candidates(spec, sizes, plan, room) if _needs(spec, sizes, each) <= room]
+        plan = min(fitting, key=lambda each: _slowness(each, sizes)) if fitting else _least(spec, sizes, plan)
+    return plan.but(memory=estimate(spec, plan, sizes))
 
 
-def check_fit(spec: Spec, record: RunRecord, plan: Plan, gpu_bytes: int | None) -> list[str]:
+def check_fit(spec: Spec, sizes: Sizes, plan: Plan, gpu_bytes: int | None) -> list[str]:
     """Raises if the tensors alone are too much. Returns a warning if they leave too little over."""
     if gpu_bytes is None or plan.device != "cuda":
         return []
     # A budget that no step can fill costs nothing.
-    plan = plan.but(micro_batch_tokens=min(plan.micro_batch_tokens, rank_tokens(spec, record, plan.ranks)))
-    if (needs := _needs(spec, record, plan)) <= _room(gpu_bytes):
+    plan = plan.but(micro_batch_tokens=min(plan.micro_batch_tokens, rank_tokens(spec, sizes, plan.ranks)))
+    if (needs := _needs(spec, sizes, plan)) <= room_in(gpu_bytes):
         return []
-    remedies = [*_remedies(spec, record, plan, _room(gpu_bytes)), "GPUs with more memory"]
+    remedies = [*_remedies(spec, sizes, plan, room_in(gpu_bytes)), "GPUs with more memory"]
     problem = f"Each GPU needs about {as_gibibytes(needs)} of tensors, and has {as_gibibytes(gpu_bytes)}."
     if needs > gpu_bytes:
         raise JobError(Reason.DOES_NOT_FIT, f"{problem} It would fit with {'; or '.join(remedies)}.")
     return [f"{problem} That is close. It would be safer with {'; or '.join(remedies)}."]
 
 
-def _remedies(spec: Spec, record: RunRecord, plan: Plan, room: float) -> Iterator[str]:
+def _remedies(spec: Spec, sizes: Sizes, plan: Plan, room: float) -> Iterator[str]:
     """Each is enough by itself, given that `runtime` is left to us."""
     free = spec.but(runtime=Runtime(precision=spec.runtime.precision, offload=spec.runtime.offload))
 
-    def fits(spec: Spec = free, record: RunRecord = record, plan: Plan = plan) -> bool:
-        return _needs(spec, record, _least(spec, record, plan)) <= room
+    def fits(spec: Spec = free, sizes: Sizes = sizes, plan: Plan = plan) -> bool:
+        return _needs(spec, sizes, _least(spec, sizes, plan)) <= room
 
-    def cut_to(length: int) -> RunRecord:
-        return record.but(data=record.data.but(longest=length))
+    def enough_ranks(sizes: Sizes, least: int) -> int | None:
+        counts = (2**power for power in range(1, 10))
+        return next((each for each in counts if each >= least and fits(sizes=sizes, plan=plan.but(ranks=each))), None)
 
     if fits():
         yield "zeroStage, gradientCheckpointing and microBatchTokens left out of runtime"
         return
-    counts = (2**power for power in range(1, 10))
-    if ranks := next((each for each in counts if each > plan.ranks and fits(plan=plan.but(ranks=each))), None):
+    model = sizes.model
+    if ranks := enough_ranks(sizes, plan.ranks + 1):
         yield f"{ranks} GPUs"
+    elif not model.shardable and (ranks := enough_ranks(sizes.but(model=model.but(shardable=True)), plan.ranks)):
+        yield f"{ranks} GPUs and {UNPACKED_COPY}"
     quantised = free.but(model=spec.model.but(quantization="nf4"))
-    if spec.method.type == "lora" and not spec.needs_whole_weights and fits(quantised):
+    if spec.method.type == "lora" and model.shardable and not spec.needs_whole_weights and fits(quantised):
         yield "model.quantization: nf4"
     if fits(free.but(runtime=free.runtime.but(offload=True)), plan=plan.but(offload=True)):
         yield "runtime.offload: true"
-    lengths = range(256, record.data.longest, 256)
-    if count := bisect_right(lengths, False, key=lambda length: not fits(record=cut_to(length))):
+    lengths = range(256, sizes.longest, 256)
+    if count := bisect_right(lengths, False, key=lambda length: not fits(sizes=sizes.but(longest=length))):
         yield f"data.maxLength: {lengths[count - 1] // (2 if spec.objective.type in ON_PAIRS else 1)}"

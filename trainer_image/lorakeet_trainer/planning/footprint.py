@@ -1,80 +1,120 @@
-"""Counts, on a model with no weights, what its memory depends on."""
+"""Finds what a model's memory depends on, with no weights loaded."""
 
+import logging
+import warnings
+from statistics import fmean
 from typing import Any
 
+import torch
+import transformers
 from peft.tuners.lora import LoraLayer
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from lorakeet_trainer.runs.record import Footprint
+from lorakeet.api.spec import Spec
+from lorakeet_trainer.planning.layer_profile import LayerProfile, kind_of, profile_layers
+from lorakeet_trainer.planning.sizes import Footprint
+from lorakeet_trainer.planning.zero_weights import SkipLargeOperations, fill_with_zeros
 from lorakeet_trainer.training.fused.adapters import is_plain_lora
+from lorakeet_trainer.training.fused.fitting import fuse
+from lorakeet_trainer.training.methods import keep_masters_in_fp32
 from lorakeet_trainer.training.quantising import stored_format
-from lorakeet_trainer.training.structure import base_of, decoder_layers, gated_mlps, norms, output_head
+from lorakeet_trainer.training.scorer import Scorer
+from lorakeet_trainer.training.structure import base_of, decoder_layers, output_head, trained_layers
+
+log = logging.getLogger(__name__)
+
+_CPU = torch.device("cpu")
 
 
 def _size(module: nn.Module) -> int:
     return sum(each.numel() for each in module.parameters())
 
 
-def _trains(module: nn.Module) -> bool:
-    return any(each.requires_grad for each in module.parameters())
+def footprint_of(model: Any, spec: Spec) -> Footprint:
+    """`model` is on the meta device, with its method applied. It is of no use afterwards."""
+    rough = _from_shapes(model, spec)
+    narrow = (spec.runtime.precision or ("bf16" if spec.resources.gpus else "fp32")) != "fp32"
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()  # It would warn of CPU kernels that training may not use.
+    try:
+        with warnings.catch_warnings(action="ignore"), SkipLargeOperations():
+            return _measured(model, rough, torch.bfloat16 if narrow else torch.float32)
+    except Exception as error:  # A model's own code may run only on a GPU.
+        log.warning("The memory plan is rough, since this model does not run on a CPU: %.200r", error)
+        return rough
+    finally:
+        transformers.logging.set_verbosity(verbosity)
 
 
-def footprint_of(model: Any) -> Footprint:
-    """`model` has its method applied."""
+def _from_shapes(model: Any, spec: Spec) -> Footprint:
+    """With a layer taken to keep the input and the output of each of its linear layers."""
     base = base_of(model)
-    config, layers = base.config.get_text_config(), list(decoder_layers(base))
+    layers = list(decoder_layers(base))
+    layer = max(layers, key=_size)
+    config = base.config.get_text_config()
+    if getattr(config, "is_heterogeneous", False):
+        config = config.per_layer_config[layers.index(layer)]
     width, heads = base.get_input_embeddings().weight.shape[1], getattr(config, "num_attention_heads", 1)
     head_size = getattr(config, "head_dim", None) or width // heads
-    keys = head_size * (getattr(config, "num_key_value_heads", None) or heads)
-    trained = [_trains(layer) or _trains(base.get_input_embeddings()) for layer in layers]
-    layer = max(layers, key=_size)
-    shared = _norm_inputs(layer, width, heads * head_size, keys) + 2 * width + 2 * heads * head_size + 2 * keys
-    mlp, adapters = _mlp_values(config, layer, width), [each for each in layer.modules() if isinstance(each, LoraLayer)]
-    fused: list[Any] = [
-        each for each in gated_mlps(base) if each in set(layer.modules()) and is_plain_lora(each.down_proj)
-    ]
+    adapters: list[Any] = [each for each in layer.modules() if isinstance(each, LoraLayer)]
     linear: list[Any] = [each for one in layers for each in one.modules() if type(each) in (nn.Linear, Conv1D)]
+    frozen = [each.weight.numel() for each in linear if not each.weight.requires_grad]
+    kept = sum(sum(each.weight.shape) for each in linear) // len(layers) + 2 * width
+    stored = stored_format(base.config)
+    quantised = stored not in (None, "mxfp4")
     return Footprint(
         layers=len(layers),
-        trained_layers=len(layers) - trained.index(True) if any(trained) else 1,
+        trained_layers=len(trained_layers(base)),
         width=width,
-        keys=keys,
+        queries=head_size * heads,
+        keys=head_size * (getattr(config, "num_key_value_heads", None) or heads),
         vocabulary=len(output_head(base).weight),
-        linear_weights=sum(each.weight.numel() for each in linear if not each.weight.requires_grad),
+        linear_weights=sum(frozen),
         largest_part=max(_size(layer), base.get_input_embeddings().weight.numel()),
-        stored_quantised=stored_format(base.config) not in (None, "mxfp4"),
-        kept=shared + mlp + sum(_adapter_values(each) for each in adapters),
-        spared=sum(2 * each.down_proj.in_features for each in fused),
+        stored_quantised=quantised,
+        shardable=stored != "mxfp4",
+        kept=kept,
+        spared=0,
         copied=sum(each.in_features for each in adapters),
-        fused=all(map(is_plain_lora, adapters)),
+        fused=bool(adapters) and all(map(is_plain_lora, adapters)),
         score_heads=0 if getattr(base, "_supports_sdpa", True) else heads,
+        peak=2 * kept,
+        weight_peak=max(frozen, default=0) if quantised or spec.is_quantised else 0,  # One is dequantised at a time.
     )
 
 
-def _norm_inputs(layer: nn.Module, width: int, queries: int, keys: int) -> int:
-    """A norm that is narrower than the model works on the heads of queries, or of keys."""
-    return sum(
-        width if next(each.parameters(), nn.Parameter()).numel() in (0, width) else (queries + keys) // 2
-        for each in norms(layer)
+def _measured(model: Any, rough: Footprint, dtype: torch.dtype) -> Footprint:
+    layers, firsts = decoder_layers(base_of(model)), dict[Any, nn.Module]()
+    for number, layer in enumerate(layers):  # So that only one of each kind is prepared.
+        layers[number] = firsts.setdefault(kind_of(layer), layer)
+    fill_with_zeros(model, dtype)
+    keep_masters_in_fp32(model)
+    scorer = Scorer(model, dtype)
+
+    def profile(*, sharded: bool) -> Footprint:
+        scorer.eval().use("padded")
+        scorer.fusion = fuse(scorer.base, dtype, _CPU, sharded=sharded)
+        try:
+            scorer.train().use("sdpa")
+            return with_profiles(rough, profile_layers(scorer, _CPU), dtype)
+        except Exception:  # The probe will choose padded batches too.
+            scorer.use("padded")
+            return with_profiles(rough, profile_layers(scorer, _CPU), dtype)
+
+    plain, fused = profile(sharded=True), profile(sharded=False)
+    return fused.but(kept=plain.kept, spared=plain.kept - fused.kept, flat=bool(scorer.kernels))
+
+
+def with_profiles(model: Footprint, profiles: list[LayerProfile], dtype: torch.dtype) -> Footprint:
+    """The profiles are of layers as they run below ZeRO-3."""
+    trained, size = profiles[-model.trained_layers :], dtype.itemsize
+    most = LayerProfile(*(round(max(figures) / size) for figures in zip(*trained, strict=True)))
+    return model.but(
+        layer_input=most.input,
+        kept=round(fmean(each.kept for each in trained) / size) + model.spared,
+        peak=most.peak,
+        tiled_peak=most.tiled_peak,
+        weight_copies=round(fmean(each.weight_copies for each in trained) / size),
+        weight_peak=max(most.weight_peak, model.weight_peak),
     )
-
-
-def _mlp_values(config: Any, layer: nn.Module, width: int) -> int:
-    if experts := getattr(config, "num_experts_per_tok", None):
-        inner = getattr(config, "moe_intermediate_size", None) or config.intermediate_size
-        clamped = hasattr(config, "swiglu_limit")
-        return int(experts * (2 * width + (7 if clamped else 4) * inner))
-    shapes = [each.weight.shape for each in layer.modules() if isinstance(each, nn.Linear | Conv1D)]
-    inner = getattr(config, "intermediate_size", None) or max((max(shape) for shape in shapes), default=width)
-    inner = max(inner) if isinstance(inner, list) else inner
-    gated = sum(shape.numel() for shape in shapes if inner in shape or 2 * inner in shape) >= 3 * inner * width
-    # GPT-2's activation is written out step by step, and each step keeps its input.
-    stepwise = any(type(each).__name__ == "NewGELUActivation" for each in layer.modules())
-    return int(inner * ((4 if gated else 2) + (3 if stepwise else 0)))
-
-
-def _adapter_values(layer: Any) -> int:
-    dropout = any(isinstance(each, nn.Dropout) for each in layer.modules())
-    values = sum(layer.r.values()) + (2 * layer.in_features if dropout else 0)
-    return int(values + (2 * layer.out_features if layer.lora_variant else 0))

@@ -7,7 +7,8 @@ from lorakeet.api.plan import Plan
 from lorakeet.api.spec import Spec, Training
 from lorakeet.api.uris import parse_uri
 from lorakeet_trainer.data.tokens import TokenSet
-from lorakeet_trainer.planning.fitting import fit, rank_tokens
+from lorakeet_trainer.planning.fitting import fit, rank_tokens, room_in
+from lorakeet_trainer.planning.memory import CORES_PER_GPU, host_bytes
 from lorakeet_trainer.runs.export import wants_model
 from lorakeet_trainer.runs.record import RunRecord
 from lorakeet_trainer.schedule import step_rows
@@ -19,11 +20,11 @@ _STAGED_CHECKPOINTS = 4  # One to resume from, and a few on their way to storage
 
 
 def make_plan(spec: Spec, record: RunRecord, gpu_bytes: int | None, *, cached: bool = False) -> Plan:
-    """With no word on the GPUs' memory, it takes the careful way."""
-    resources, runtime = spec.resources, spec.runtime
+    """With no word on the GPUs' memory, it takes the careful way, until the ranks see what is free."""
+    resources, runtime, sizes = spec.resources, spec.runtime, record.sizes(spec)
     ranks, on_gpus = resources.nodes * resources.ranks_per_node, resources.gpus > 0
     # With room beside a long shared prefix, or its rows would each go alone.
-    tokens = min(max(_TOKENS[on_gpus], 2 * record.shared_prefix), rank_tokens(spec, record, ranks))
+    tokens = min(max(_TOKENS[on_gpus], 2 * record.shared_prefix), rank_tokens(spec, sizes, ranks))
     # An adapter's state is small, and below stage 2 its gradient is reduced only once a step.
     stage = (1 if spec.method.type == "lora" else 2) if ranks > 1 or runtime.offload else 0
     plan = Plan(
@@ -40,7 +41,8 @@ def make_plan(spec: Spec, record: RunRecord, gpu_bytes: int | None, *, cached: b
         total_parameters=record.parameters.total,
         scratch_bytes=_scratch_bytes(spec, record, cached=cached),
     )
-    return fit(spec, record, plan, gpu_bytes if on_gpus else None)
+    plan = fit(spec, sizes, plan, room_in(gpu_bytes) if on_gpus and gpu_bytes else None)
+    return plan.but(host_memory_bytes=host_bytes(spec, plan, sizes), cores=CORES_PER_GPU * resources.gpus or None)
 
 
 def shared_prefix(tokens: TokenSet, training: Training) -> int:

@@ -19,7 +19,7 @@ from lorakeet_trainer.messages import Alive, Computed, Failed, Measured, RankEve
 from lorakeet_trainer.pod.feeds import Feed, close_feeds
 from lorakeet_trainer.pod.keeper import Keeper
 from lorakeet_trainer.pod.progress import History
-from lorakeet_trainer.pod.ranks import Exited, Layout, Ranks
+from lorakeet_trainer.pod.ranks import Exited, Ranks
 from lorakeet_trainer.pod.reporter import Reporter
 from lorakeet_trainer.pod.staging import Staged, stage
 from lorakeet_trainer.pod.vitals import Watchdog, death, oom_kills
@@ -41,13 +41,14 @@ _STORAGE_PATIENCE = 5  # With finished work on our disk, we wait this many times
 
 
 class Attempt:
-    def __init__(self, order: Order, layout: Layout, reporter: Reporter, scratch: Path) -> None:
+    def __init__(self, order: Order, ranks: Ranks, reporter: Reporter, scratch: Path) -> None:
         assert order.run_id is not None
         assert order.plan is not None
-        self._order, self._plan, self._layout = order, order.plan, layout
+        self._order, self._plan, self._layout = order, order.plan, ranks.layout
+        self._ranks = ranks
         self._reporter, self._scratch = reporter, scratch
         self._folder = open_run_folder(order, order.run_id)
-        self._events: queue.SimpleQueue[RankEvent | Exited | Staged | Ending] = queue.SimpleQueue()
+        self._events: queue.SimpleQueue[RankEvent | Exited | Staged | Ending] = ranks.events
         self._history = History(order.plan.total_steps)
         self._watchdog = Watchdog(order.timeouts.stall_seconds)
         self._measured: dict[int, Measurement] = {}
@@ -65,8 +66,7 @@ class Attempt:
     def _run(self) -> None:
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda *_: self._events.put(ending(Reason.STOPPED, BY_SIGNAL)))
-        # The ranks come first, so that their imports overlap with the downloads.
-        ranks = Ranks(self._layout, self._plan, self._order.timeouts, self._events.put)
+        ranks = self._ranks
         threading.Thread(target=self._stage, daemon=True).start()
         try:
             self._follow(ranks)

@@ -5,21 +5,27 @@ SIGTERM whatever the pod's grace period, and spends seconds importing torch befo
 """
 
 import os
+import queue
 import subprocess
 import sys
 import threading
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 from lorakeet.api.job_class import Timeouts
-from lorakeet.api.plan import Plan
-from lorakeet_trainer.messages import Assignment, RankEvent, rank_events
+from lorakeet_trainer.messages import Assignment, rank_events
 from lorakeet_trainer.pod.reporter import listen
 
 LOOPBACK = "127.0.0.1"
 # glibc would hand a step's tensors back to the kernel, and fault every page in again for the next.
 CPU_ALLOCATOR = {"MALLOC_TRIM_THRESHOLD_": str(1 << 40), "MALLOC_MMAP_THRESHOLD_": str(1 << 30)}
+GPU_SETTINGS = {
+    "PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True",  # Batches of ever new sizes would leave gaps in blocks.
+    "TORCHINDUCTOR_COMPILE_THREADS": "1",  # Or each rank starts up to 32 processes, for a handful of small kernels.
+    "NCCL_DEBUG": "WARN",
+    "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0",  # NCCL's watchdog would abort before the rank can report the error.
+}
 
 
 @dataclass(frozen=True)
@@ -39,17 +45,17 @@ class Exited:
 
 
 class Ranks:
-    def __init__(
-        self, layout: Layout, plan: Plan, timeouts: Timeouts, tell: Callable[[RankEvent | Exited], None]
-    ) -> None:
-        self._tell = tell
+    def __init__(self, layout: Layout, device: str, timeouts: Timeouts) -> None:
+        self.layout = layout
+        self.events: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        """Each RankEvent and Exited. Whoever follows them may add events of its own."""
         self.numbers = range(layout.node * layout.ranks_per_node, (layout.node + 1) * layout.ranks_per_node)
         self.killed = False
         self._processes: list[subprocess.Popen[bytes]] = []
         # Opened here and handed to rank 0, so that no other process can take the port in between.
         host = LOOPBACK if layout.master_address == LOOPBACK else ""
         master = listen(host, layout.master_port) if layout.node == 0 else None
-        environment = rank_environment(layout, plan, master.getsockname()[1] if master else layout.master_port)
+        environment = rank_environment(layout, device, master.getsockname()[1] if master else layout.master_port)
         # Longer than the operator waits for the last pod, so that its clearer reason comes first.
         environment["LORAKEET_JOIN_SECONDS"] = str(timeouts.group_seconds + 120)
         for local, rank in enumerate(self.numbers):
@@ -74,8 +80,8 @@ class Ranks:
             with os.fdopen(read_end, "rb") as lines:
                 for line in lines:
                     if line.endswith(b"\n"):  # A killed rank may leave half a line.
-                        self._tell(rank_events.validate_json(line))
-            self._tell(Exited(rank, process.wait()))
+                        self.events.put(rank_events.validate_json(line))
+            self.events.put(Exited(rank, process.wait()))
 
         threading.Thread(target=hear, daemon=True).start()
 
@@ -96,10 +102,9 @@ class Ranks:
             process.kill()
 
 
-def rank_environment(layout: Layout, plan: Plan, port: int) -> dict[str, str]:
+def rank_environment(layout: Layout, device: str, port: int) -> dict[str, str]:
     defaults = {"OMP_NUM_THREADS": str(max(1, layout.cores // layout.ranks_per_node))}
-    # On a GPU, micro-batches of ever new sizes would leave gaps in fixed blocks.
-    defaults |= CPU_ALLOCATOR if plan.device == "cpu" else {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
+    defaults |= CPU_ALLOCATOR if device == "cpu" else GPU_SETTINGS
     if layout.master_address == LOOPBACK:
         defaults["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
     ours = {
@@ -107,7 +112,7 @@ def rank_environment(layout: Layout, plan: Plan, port: int) -> dict[str, str]:
         "LOCAL_WORLD_SIZE": str(layout.ranks_per_node),
         "MASTER_ADDR": LOOPBACK if layout.node == 0 else layout.master_address,
         "MASTER_PORT": str(port),
-        "DS_ACCELERATOR": plan.device,
+        "DS_ACCELERATOR": device,
         "HF_HUB_OFFLINE": "1",  # A rank reads local files only.
     }
     return defaults | dict(os.environ) | ours

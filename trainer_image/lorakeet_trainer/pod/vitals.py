@@ -59,6 +59,6 @@ def death(rank: int, code: int, *, oom_killed: bool, has_gpu_peers: bool) -> End
     if code in (-signal.SIGTERM, -signal.SIGINT):
         return ending(Reason.STOPPED, "Stopped by a signal.")
     if code == -signal.SIGABRT and has_gpu_peers:  # What NCCL does when a peer is gone.
-        return ending(Reason.PEER_LOST, f"Rank {rank} aborted. See the pod's log.")
+        return ending(Reason.PEER_LOST, f"Rank {rank} aborted, as NCCL does when it fails. See the pod's log.")
     how = f"by signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"with code {code}"
     return ending(Reason.CRASHED, f"Rank {rank} ended {how}. See the pod's log.")

@@ -4,8 +4,10 @@ from typing import Literal
 
 from lorakeet.api.fields import Json, Record
 from lorakeet.api.findings import Bin
+from lorakeet.api.spec import Spec
 from lorakeet.api.status import Checkpoint, DataCounts, Pins, Result
 from lorakeet.storage.store import FileDigest
+from lorakeet_trainer.planning.sizes import Footprint, Sizes
 from lorakeet_trainer.runs.measurements import Measurements
 from lorakeet_trainer.storage.base_model import PinnedModel
 
@@ -15,34 +17,6 @@ FORMAT_VERSION = 1
 class Parameters(Record):
     trainable: int
     total: int
-
-
-class Footprint(Record):
-    """The sizes that a model's memory depends on. A value is one number, of 2 or 4 bytes."""
-
-    layers: int
-    trained_layers: int
-    """Those that the backward pass goes through."""
-    width: int
-    keys: int
-    """A token's keys in one layer, over all heads."""
-    vocabulary: int
-    linear_weights: int
-    """The frozen ones, which quantisation shrinks."""
-    largest_part: int
-    """The weights of a layer or of the embeddings, which ZeRO-3 gathers."""
-    stored_quantised: bool
-    kept: int
-    """Values that a layer keeps of a token for the backward pass."""
-    spared: int
-    """Those of them that a fused MLP does without."""
-    copied: int
-    """The inputs of a layer's adapters."""
-    fused: bool
-    score_heads: int
-    """Heads that keep a score for every pair of tokens."""
-    second_model: int = 0
-    """The weights of a reward model that shares no base."""
 
 
 class RunRecord(Record):
@@ -82,3 +56,12 @@ class RunRecord(Record):
     adapter_files: dict[str, FileDigest] | None = None
     model_files: dict[str, FileDigest] | None = None
     result: Result | None = None
+
+    def sizes(self, spec: Spec) -> Sizes:
+        return Sizes(
+            model=self.footprint,
+            longest=self.data.longest,
+            longest_row=self.longest_row,
+            shared_prefix=self.shared_prefix,
+            generates=bool(spec.objective.ppo or (self.validation_answers and spec.objective.type != "reward")),
+        )

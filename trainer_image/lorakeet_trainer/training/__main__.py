@@ -4,7 +4,7 @@ import os
 import sys
 
 from lorakeet_trainer.endings import ending_of
-from lorakeet_trainer.startup import start_process
+from lorakeet_trainer.startup import skip_bitsandbytes, start_process
 from lorakeet_trainer.training.link import Link
 
 
@@ -20,6 +20,9 @@ def main() -> None:
 
         group = join_group(device, int(sys.argv[2]) if rank == 0 else None)
         assignment = link.assignment()
+        spec, sizes = assignment.spec, assignment.sizes
+        if sizes and not (spec.is_quantised or sizes.model.stored_quantised or spec.objective.ppo):
+            skip_bitsandbytes()
         group.wait_for_all(lambda: link.beat(training=False))  # Nodes download at their own pace.
         train(assignment, group, link)
     except Exception as error:

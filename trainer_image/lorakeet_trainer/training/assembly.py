@@ -13,9 +13,11 @@ from lorakeet_trainer.data.tokens import TokenSet
 from lorakeet_trainer.messages import Assignment
 from lorakeet_trainer.training.companions import Companions, frozen_scorer, load_reward_model, twin
 from lorakeet_trainer.training.engine import Engine, adamw, connect_deepspeed
+from lorakeet_trainer.training.fused import compiling
 from lorakeet_trainer.training.fused.fitting import fuse
 from lorakeet_trainer.training.group import Group
-from lorakeet_trainer.training.loading import DTYPES, load_base, sharding
+from lorakeet_trainer.training.loading import DTYPES, load_base, sharding, slow_kernel_warnings
+from lorakeet_trainer.training.memory_use import apply_plan, refit
 from lorakeet_trainer.training.methods import apply_method, trainable
 from lorakeet_trainer.training.probe import choose_attention
 from lorakeet_trainer.training.scorer import Scorer
@@ -45,16 +47,9 @@ def assemble(assignment: Assignment, tokens: TokenSet, group: Group, make_optimi
         base = load_base(assignment.model, spec, plan, group.device, scores=scores)
         reward, head = load_reward_model(base, assignment, plan, group.device) if ppo else (None, None)
         model = apply_method(base, spec, adapter, _first_head(assignment, width_of(base), head))
+    warnings += slow_kernel_warnings(base, group.device)
     reference = twin(model, own_copies=True) if ppo else None
-    if plan.gradient_checkpointing and not base.supports_gradient_checkpointing:
-        if spec.runtime.gradient_checkpointing:
-            raise JobError(Reason.INVALID_SPEC, "This model has no gradient checkpointing. Leave that setting out.")
-        plan = plan.but(gradient_checkpointing=False)
     files = WeightFiles(model, assignment)
-    if plan.gradient_checkpointing:
-        # The re-entrant kind trains nothing behind frozen embeddings.
-        base.activation_checkpointing_enable(activation_checkpointing_kwargs={"use_reentrant": False})
-        base.disable_input_require_grads()
 
     scorer = Scorer(model, DTYPES[plan.precision], spec.training.neftune_alpha, logits=not scores).eval()
     scorer.fusion = fuse(scorer.base, scorer.dtype, group.device, sharded=plan.zero_stage == 3)
@@ -63,6 +58,8 @@ def assemble(assignment: Assignment, tokens: TokenSet, group: Group, make_optimi
     sample, longest = tokens.sequences(tokens.train[:1])[0], tokens.longest() + (ppo.max_new_tokens if ppo else 0)
     warnings += choose_attention(scorer, spec.runtime.attention, sample, longest, group)
     scorer.train()
+    plan = refit(plan.but(attention=scorer.attention), assignment, scorer, group)
+    apply_plan(plan, scorer)
     if adapter:
         ShardedState(engine, group).restore({WEIGHTS: files.read(adapter, as_start=True)}, 0)
 
@@ -73,7 +70,9 @@ def assemble(assignment: Assignment, tokens: TokenSet, group: Group, make_optimi
         choose_attention(judge, None, sample, longest + len(assignment.closing_ids), group)
         pad_id = getattr(judge.config, "pad_token_id", None) if head.classifies else None
         companions = Companions(_as_it_begins(reference, scorer, plan, group), judge, pad_id)
-    return Assembly(scorer, engine, files, plan.but(attention=scorer.attention), warnings, companions)
+        for each in (companions.reference, judge):
+            each.fusion.tile(plan.mlp_tile_tokens)
+    return Assembly(scorer, engine, files, plan, warnings + compiling.WARNINGS, companions)
 
 
 def _first_head(assignment: Assignment, width: int, of_reward_model: Head | None) -> Head | None:

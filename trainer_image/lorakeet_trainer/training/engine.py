@@ -7,6 +7,7 @@ they are, so gradients are accumulated, reduced and applied in fp32 at every ZeR
 import math
 from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import deepspeed
@@ -18,7 +19,7 @@ from lorakeet.api.spec import Training
 from lorakeet_trainer.planning.memory import MOST_BUCKET_ELEMENTS, bucket_elements
 from lorakeet_trainer.training.batches import MicroBatch, flatten
 from lorakeet_trainer.training.dealing import IDLE
-from lorakeet_trainer.training.group import Group
+from lorakeet_trainer.training.group import PATIENCE, Group
 from lorakeet_trainer.training.methods import trainable
 from lorakeet_trainer.training.scorer import Scorer
 
@@ -32,6 +33,9 @@ def connect_deepspeed() -> None:
     # A private table of what may be compiled. Pods have no compiler, and gloo needs no such op.
     deepspeed.ops.__compatible_ops__ = defaultdict(bool)
     deepspeed.init_distributed(dist_backend=torch.distributed.get_backend())
+    # It would reduce over a copy of the world that has the default timeout, which on NCCL is 10 minutes.
+    groups = deepspeed.utils.groups
+    groups._WORLD_GROUP = groups._WORLD_GROUP or torch.distributed.new_group(timeout=PATIENCE)
 
 
 def adamw(parameters: list[torch.nn.Parameter], training: Training) -> torch.optim.Optimizer:
@@ -82,6 +86,9 @@ class Engine:
         self._scales = plan.precision == "fp16"
         config = zero_settings(plan) | {"gradient_clipping": max_grad_norm if self.stage else 0.0}
         self._engine: Any = deepspeed.initialize(model=scorer, optimizer=optimizer, config=config)[0]
+        if self.stage == 0:  # DeepSpeed would flatten up to 2 GB of gradients at once, even with no other rank.
+            self._engine.enable_backward_allreduce = group.size > 1
+            self._engine.allreduce_gradients = partial(self._engine.allreduce_gradients, bucket_elements(plan))
         if self.stage == 3:
             # A weight that is used outside its own module is not gathered: the head's by us, and a layer's by DoRA.
             doras = [(each, each) for each in scorer.modules() if getattr(each, "lora_magnitude_vector", None)]

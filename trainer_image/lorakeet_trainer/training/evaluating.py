@@ -8,6 +8,7 @@ from tokenizers import Tokenizer
 from lorakeet.api.spec_evaluation import MATCHES
 from lorakeet_trainer.data.answers import Answer
 from lorakeet_trainer.matching import matches
+from lorakeet_trainer.planning.memory import generation_tokens
 from lorakeet_trainer.runs.folder import DECODER
 from lorakeet_trainer.runs.measurements import Measurement, Sample, Scores
 from lorakeet_trainer.training.generating import generate
@@ -59,7 +60,7 @@ class Evaluator:
             answers,
             limits,
             self._stops,
-            2 * plan.micro_batch_tokens,  # With no backward pass to keep activations for.
+            generation_tokens(plan),
             self._objective.group,
             in_step=plan.zero_stage == 3,
         )

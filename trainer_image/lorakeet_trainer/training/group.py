@@ -10,6 +10,7 @@ from typing import TypeVar
 import torch
 import torch.distributed as dist
 
+from lorakeet.api.ending import shorten
 from lorakeet.api.reasons import JobError, Reason
 
 T = TypeVar("T")
@@ -82,13 +83,19 @@ def join_group(device: torch.device, master_descriptor: int | None) -> Group:
     joining = timedelta(seconds=float(os.environ.get("LORAKEET_JOIN_SECONDS", 600)))
     store = dist.TCPStore(address, port, size, rank == 0, joining, master_listen_fd=master_descriptor)
     on_gpu = device.type == "cuda"
-    dist.init_process_group(
-        "nccl" if on_gpu else "gloo",
-        store=store,
-        rank=rank,
-        world_size=size,
-        timeout=PATIENCE,
-        device_id=device if on_gpu else None,
-    )
+    try:
+        dist.init_process_group(
+            "nccl" if on_gpu else "gloo",
+            store=store,
+            rank=rank,
+            world_size=size,
+            timeout=PATIENCE,
+            device_id=device if on_gpu else None,
+        )
+    except dist.DistBackendError as error:  # Every rank has just reached the store, so none is missing.
+        if not on_gpu:
+            raise
+        remedy = "See the NCCL WARN lines in the pod's log, and check the driver and the class's NCCL variables."
+        raise JobError(Reason.CRASHED, f"NCCL could not start. {remedy} {shorten(str(error), 300)}") from error
     second_line = dist.TCPStore(address, port, is_master=False, timeout=joining)
     return Group(rank, size, device, dist.new_group(backend="gloo", timeout=PATIENCE), second_line)

@@ -1,5 +1,6 @@
 """Loads the base model, whole and with no randomness left in it."""
 
+import importlib.util
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -72,3 +73,11 @@ def _silence(config: Any) -> None:
     for name, value in config.to_dict().items():
         if _NOISE.search(name) and isinstance(value, float):
             setattr(config, name, 0.0)
+
+
+def slow_kernel_warnings(model: Any, device: torch.device) -> list[str]:
+    """transformers uses the fla package's kernels for gated delta-rule layers if it finds them."""
+    recurrent = any("DeltaNet" in type(each).__name__ for each in model.modules())
+    if device.type != "cuda" or not recurrent or importlib.util.find_spec("fla"):
+        return []
+    return ["Linear attention uses transformers' slow reference kernel. Install fla-core, as the CUDA image does."]

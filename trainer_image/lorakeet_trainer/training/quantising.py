@@ -10,10 +10,9 @@ from transformers.pytorch_utils import Conv1D
 
 from lorakeet.api.reasons import JobError, Reason
 from lorakeet.api.spec import Spec
+from lorakeet_trainer.planning.fitting import UNPACKED_COPY
 from lorakeet_trainer.training.fused.frozen import frozen_linear
 from lorakeet_trainer.training.structure import linear_layers
-
-UNPACKED_COPY = "a bf16 copy of the model, saved from transformers with Mxfp4Config(dequantize=True)"
 
 
 def stored_format(config: Any) -> str | None:

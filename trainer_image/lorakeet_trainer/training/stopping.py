@@ -77,6 +77,8 @@ def stop_when_asked(gate: Gate, group: Group, link: Link, save: Callable[[int, d
             group.store.set(_KEY, "1")
             step = gate.close(furthest)
             on_gpu = group.device.type == "cuda"
+            if on_gpu:  # A new thread begins on GPU 0.
+                torch.cuda.set_device(group.device)
             # A stream of its own, or the copies would queue behind the step that we are abandoning.
             with torch.cuda.stream(torch.cuda.Stream(group.device)) if on_gpu else nullcontext():
                 save(step, channel)

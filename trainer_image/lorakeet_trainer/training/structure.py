@@ -45,6 +45,13 @@ def decoder_layers(model: Any) -> nn.ModuleList:
     return max(stacks, key=lambda stack: sum(getattr(each, "ds_numel", each.numel()) for each in stack.parameters()))
 
 
+def trained_layers(model: Any) -> list[nn.Module]:
+    """The decoder layers that the backward pass goes through."""
+    layers, parts = list(decoder_layers(model)), [model.get_input_embeddings(), *decoder_layers(model)]
+    trains = [any(each.requires_grad for each in part.parameters()) for part in parts]
+    return layers[max(0, trains.index(True) - 1) :] if any(trains) else layers[-1:]
+
+
 def norms(model: Any) -> list[nn.Module]:
     return [each for each in model.modules() if isinstance(each, nn.LayerNorm) or type(each).__name__.endswith("Norm")]
 

@@ -55,9 +55,10 @@ class ShardedState:
             return {}
         fragments = [self._fragment(parameter, kind) for parameter in self._engine.parameters.values()]
         spans = torch.tensor([(start, len(values)) for start, values in fragments])
-        values = torch.cat(
-            [fragment.values for fragment in fragments if len(fragment.values)] or [torch.empty(0)]
-        ).cpu()
+        # Joined on the host: a save for a stop comes at a step's peak, when the GPU has no room for a copy.
+        values = torch.empty(int(spans[:, 1].sum()))
+        for piece, fragment in zip(values.split(spans[:, 1].tolist()), fragments, strict=True):
+            piece.copy_(fragment.values)
         if group.rank:
             dist.send(spans, 0, channel)
             dist.send(values, 0, channel)

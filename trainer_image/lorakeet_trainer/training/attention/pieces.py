@@ -9,11 +9,11 @@ import torch
 from numpy.typing import ArrayLike, DTypeLike
 
 from lorakeet_trainer.data.tokens import Indices
+from lorakeet_trainer.planning.memory import gathered_keys
 from lorakeet_trainer.training.prefix_tree import PrefixTree, Segment
 
-BLOCK_QUERIES = {"cpu": 128, "cuda": 1024}
+BLOCK_QUERIES = {"cpu": 64, "cuda": 1024}
 """A small block computes fewer scores that its mask then hides, and a large one keeps a GPU busy."""
-GATHERED_PER_TOKEN = 4
 
 Keys = torch.Tensor | slice
 """Indices into the tree's tokens. Consecutive ones are a slice, which needs no gather."""
@@ -76,7 +76,7 @@ class Layout:
         for segment in self._tree.segments:
             if len(segment.path) > room:
                 groups.append([])
-                room = GATHERED_PER_TOKEN * len(self._tree.ids)
+                room = gathered_keys(len(self._tree.ids))
             groups[-1].append(segment)
             room -= len(segment.path)
         return [self._segments(group) for group in groups]

@@ -95,6 +95,9 @@ class AdapterBuffers:
         start = self.handle.detach().requires_grad_(self._trains)
         self.handle = _Collect.apply(self, start, *self._parameters * self._delivers)  # type: ignore[no-untyped-call]
 
+    def discard_gradients(self) -> None:
+        self._grads.zero_()
+
     def collect(self, *, deliver: bool) -> list[Tensor]:
         """Micro-batches are summed in fp32."""
         grads = self._grads

@@ -4,22 +4,22 @@ import torch
 from torch import Tensor
 
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
-_LEAST_ROWS = 8  # oneDNN generates code for each new shape, which a few rows do not repay.
+_LEAST_PRODUCTS = 1 << 21  # oneDNN generates code for each new shape, which a small matmul does not repay.
 
 
-def _suits_onednn(left: Tensor) -> bool:
-    fits = left.is_cpu and left.dtype == torch.float32 and min(left.shape) >= _LEAST_ROWS
+def _suits_onednn(left: Tensor, right: Tensor) -> bool:
+    fits = left.is_cpu and left.dtype == torch.float32 and left.numel() * right.shape[1] >= _LEAST_PRODUCTS
     return fits and _HAS_ONEDNN and bool(torch.backends.mkldnn.enabled)
 
 
 def matmul(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
-    if _suits_onednn(left):
+    if _suits_onednn(left, right):
         product: Tensor = torch.ops.mkldnn._linear_pointwise(left, right.T, bias, "none", [], "")
         return product
     return left @ right if bias is None else torch.addmm(bias, left, right)
 
 
 def add_matmul_(total: Tensor, left: Tensor, right: Tensor, scale: float = 1.0) -> Tensor:
-    if _suits_onednn(left):
+    if _suits_onednn(left, right):
         return total.add_(matmul(left, right), alpha=scale)
     return total.addmm_(left, right, alpha=scale)

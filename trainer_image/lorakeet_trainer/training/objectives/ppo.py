@@ -13,6 +13,7 @@ from torch import Tensor
 from lorakeet.api.spec_objective import Ppo as Settings
 from lorakeet_trainer.data.answers import Answer
 from lorakeet_trainer.data.tokens import Indices, Sequence, without_padding
+from lorakeet_trainer.planning.memory import generation_tokens
 from lorakeet_trainer.runs.measurements import Scores
 from lorakeet_trainer.training.attention.pieces import to_device
 from lorakeet_trainer.training.batches import MicroBatch, flatten
@@ -85,13 +86,12 @@ class Ppo(Objective):
         """Each prompt with a sampled answer as its labels. Every rank gets all."""
         prompts, limit = self.answers(rows), self._settings.max_new_tokens
         sampling = Sampling(self._settings.temperature, [self.assignment.spec.training.seed, *key])
-        budget = 2 * self.parts.plan.micro_batch_tokens  # With no backward pass to keep activations for.
         answers = generate(
             self.parts.scorer,
             prompts,
             [limit] * len(rows),
             self.assignment.stop_ids,
-            budget,
+            generation_tokens(self.parts.plan),
             self.group,
             sampling=sampling,
         )

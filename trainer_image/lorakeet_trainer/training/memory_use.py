@@ -1,0 +1,55 @@
+"""Fits the plan to the memory that the GPUs really have free, and sets the model up to keep within it."""
+
+import torch
+import torch.distributed as dist
+
+from lorakeet.api.plan import Plan
+from lorakeet.api.reasons import JobError, Reason
+from lorakeet_trainer.messages import Assignment
+from lorakeet_trainer.planning.fitting import fit, room_in
+from lorakeet_trainer.planning.footprint import with_profiles
+from lorakeet_trainer.planning.layer_profile import profile_layers
+from lorakeet_trainer.training.group import Group
+from lorakeet_trainer.training.scorer import Scorer
+from lorakeet_trainer.training.structure import decoder_layers, trained_layers
+
+
+def device_bytes(device: torch.device) -> int | None:
+    """What this process holds and what it can still get. Other processes may share the GPU."""
+    if device.type != "cuda":
+        return None
+    return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
+
+
+def refit(plan: Plan, assignment: Assignment, scorer: Scorer, group: Group) -> Plan:
+    """The ZeRO stage stays. So does all of a plan with no estimate: that one follows an out-of-memory error."""
+    spec, sizes, found = assignment.spec, assignment.sizes, device_bytes(group.device)
+    runtime = spec.runtime.but(zero_stage=plan.zero_stage)
+    if not scorer.base.supports_gradient_checkpointing:
+        if runtime.gradient_checkpointing:
+            raise JobError(Reason.INVALID_SPEC, "This model has no gradient checkpointing. Leave that setting out.")
+        runtime = runtime.but(gradient_checkpointing=False)
+        plan = plan.but(gradient_checkpointing=False, checkpointed_layers=None, offload_activations=None)
+    if found is None or sizes is None or plan.memory is None:
+        return plan
+    if plan.zero_stage < 3:  # Preflight has no GPU, so it measured a recurrent layer's reference kernel, for one.
+        sizes = sizes.but(model=with_profiles(sizes.model, profile_layers(scorer, group.device), scorer.dtype))
+    least = torch.tensor(min(found, assignment.gpu_bytes or found))
+    dist.all_reduce(least, dist.ReduceOp.MIN, group.side)
+    return group.from_first(fit(spec.but(runtime=runtime), sizes, plan, room_in(int(least))))
+
+
+def apply_plan(plan: Plan, scorer: Scorer) -> None:
+    scorer.fusion.tile(plan.mlp_tile_tokens)
+    if not plan.gradient_checkpointing:
+        return
+    base = scorer.base
+    # The re-entrant kind trains nothing behind frozen embeddings.
+    base.activation_checkpointing_enable({"use_reentrant": False}, offload=bool(plan.offload_activations))
+    base.disable_input_require_grads()
+    # The first ones, since by the time that they are computed again the others' activations have been freed.
+    trained = trained_layers(base)
+    chosen = trained[: plan.checkpointed_layers]
+    for layer in decoder_layers(base):
+        if hasattr(layer, "gradient_checkpointing"):
+            layer.gradient_checkpointing = layer in chosen  # type: ignore[assignment]
