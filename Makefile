@@ -11,7 +11,7 @@ BIN := .venv/bin
 export PATH := $(SERVICES)/bin:$(PATH)
 export AWS_EC2_METADATA_DISABLED := true
 
-.PHONY: help setup demo lint test e2e long-tests cluster-tests cluster-demo images dist generate constraints
+.PHONY: help setup demo lint test gpu-check e2e long-tests cluster-tests cluster-demo images dist generate constraints
 
 help:
 	@sed -n 's/^\([a-z0-9-]*\):.*## /\1\t/p' Makefile | expand -t 15
@@ -37,6 +37,15 @@ lint: setup ## Check style, types and imports
 test: lint ## Lint, and run the quick tests, which need no root
 	scripts/install-services.sh $(SERVICES) test || [ -z "$${CI:-}" ]
 	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "not long" $(ARGS)
+
+# With WHEELS, a folder, it runs on PYTHON's own torch and installs nothing else, for a machine with no network.
+gpu-check: $(if $(WHEELS),,setup) ## Check and time the trainer on this machine's GPU
+ifdef WHEELS
+	$(PYTHON) -m pip install --quiet --root-user-action ignore --no-index --no-deps --upgrade --target .cache/gpu-check $(WHEELS)/*.whl
+	PYTHONPATH=$(CURDIR)/.cache/gpu-check:$(CURDIR)/sdk:$(CURDIR)/trainer_image $(PYTHON) -m lorakeet_trainer.gpu_check $(ARGS)
+else
+	$(BIN)/python -m lorakeet_trainer.gpu_check $(ARGS)
+endif
 
 e2e: setup ## long-tests and cluster-tests, side by side (root)
 	scripts/install-services.sh $(SERVICES) cluster

@@ -104,17 +104,49 @@ def test_a_pod_that_exits_0_with_no_result_is_no_success_and_a_fault_backs_off(t
     assert status["attempts"] == 1
 
 
-def test_an_oom_kill_retries_with_less_until_nothing_is_left_to_shrink(tenant):
+def test_an_oom_kill_on_cpus_retries_with_less_until_nothing_is_left_to_shrink(tenant):
     tenant.apply(maxRetries=0)
-    (pod,) = tenant.train()
+    on_cpus = CHECKED.but(plan=CHECKED.plan.but(device="cpu"))
+    tenant.pass_preflight(on_cpus)
+    (pod,) = next_attempt(tenant, 1)
     for number, tokens in [(2, 1000), (3, 500)]:
         tenant.end(pod, None, 137, "OOMKilled")
-        tenant.pass_preflight()
+        tenant.pass_preflight(on_cpus)
         (pod,) = next_attempt(tenant, number)
         assert tenant.order(pod)["plan"]["microBatchTokens"] == tokens
         assert f"microBatchTokens {tokens}" in tenant.job()["status"]["warnings"][-1]
-    tenant.end(pod, failure(Reason.OUT_OF_MEMORY, "CUDA out of memory"))
+    tenant.end(pod, failure(Reason.OUT_OF_MEMORY, "can't allocate memory"))
     assert "one row of 500 tokens" in tenant.status_when(phase="Failed", reason="OutOfMemory")["message"]
+
+
+def test_gpu_memory_halves_the_tokens_and_host_memory_names_its_field(tenant):
+    tenant.apply(maxRetries=0, resources={"memoryPerNode": "8Gi"})
+    tenant.end(tenant.train()[0], failure(Reason.OUT_OF_MEMORY, "OutOfMemoryError: CUDA out of memory"))
+    (pod,) = next_attempt(tenant, 2)
+    assert tenant.order(pod)["plan"]["microBatchTokens"] == 1000
+    tenant.end(pod, None, 137, "OOMKilled")
+    tenant.pass_preflight()
+    assert "Raise resources.memoryPerNode" in tenant.status_when(phase="Failed", reason="OutOfMemory")["message"]
+
+
+def requests_of(pod):
+    return [pod["spec"]["containers"][0]["resources"]["requests"][name] for name in ("cpu", "memory")]
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({}, ["2", "9Gi"]),
+        ({"limits": {"maxCpuPerNode": 1, "maxMemoryPerNode": "6Gi"}}, ["1", "6Gi"]),
+        ({"limits": {"cpu": "1500m", "memory": "4Gi"}}, ["1500m", "4Gi"]),
+        ({"requests": {"cpu": 6}}, ["6", "9Gi"]),
+    ],
+)
+def test_a_pod_requests_what_the_plan_needs_within_its_class(tenant, settings, expected):
+    if "maxCpuPerNode" not in settings.get("limits", {}):
+        settings = {"trainer": {"podTemplate": {"spec": {"containers": [{"name": "trainer", "resources": settings}]}}}}
+    tenant.apply(className=tenant.make_class(**settings))
+    assert requests_of(tenant.train()[0]) == expected
 
 
 def test_a_pod_stuck_on_a_dead_node_ends_the_attempt_for_free(tenant):
@@ -164,11 +196,11 @@ def test_a_node_that_restarts_uses_no_retry(tenant):
     assert tenant.status_when(attempts=2)["lastAttempt"]["reason"] == "NodeLost"
 
 
-def test_a_job_that_is_evicted_again_for_its_own_memory_gets_a_smaller_plan(tenant):
+def test_a_job_that_is_evicted_again_for_its_own_memory_requests_more(tenant):
     tenant.apply(maxRetries=0)
     (pod,) = tenant.train()
     message = "The node was low on resource: memory. Container trainer was using 90Gi, request is 1Gi."
-    for number, tokens in [(2, 2000), (3, 1000)]:
+    for number, memory in [(2, "9Gi"), (3, "18Gi")]:
         tenant.patch(
             "Pod",
             f"{pod['metadata']['name']}/status",
@@ -176,7 +208,7 @@ def test_a_job_that_is_evicted_again_for_its_own_memory_gets_a_smaller_plan(tena
         )
         tenant.pass_preflight(CHECKED.but(silent_nodes=1))
         (pod,) = next_attempt(tenant, number)
-        assert tenant.order(pod)["plan"]["microBatchTokens"] == tokens
+        assert (requests_of(pod)[1], tenant.order(pod)["plan"]["microBatchTokens"]) == (memory, 2000)
 
 
 def test_a_sidecar_that_keeps_a_pod_alive_holds_neither_the_job_nor_its_gpus(tenant):

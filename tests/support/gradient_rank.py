@@ -10,12 +10,13 @@ from unittest import mock
 
 import deepspeed
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from lorakeet_trainer.data.tokens import TokenSet
+from lorakeet_trainer.gpu_check.steady_state import HostReads
 from lorakeet_trainer.messages import Assignment
 from lorakeet_trainer.training import stepping
 from lorakeet_trainer.training.assembly import assemble
+from lorakeet_trainer.training.fused import compiling
 from lorakeet_trainer.training.group import claim_device, join_group
 from lorakeet_trainer.training.objectives.supervised import share_of, token_loss
 from lorakeet_trainer.training.zero_state import ShardedState
@@ -29,23 +30,14 @@ def take_step(parts, sequences, group, rate):
     return stepping.take_step(parts.engine, share_of(sequences, parts.plan, group), group, rate)[:2]
 
 
-class _Reads(TorchDispatchMode):
-    """Operations whose result the host must wait for, were the tensor on a GPU."""
-
-    def __init__(self):
-        super().__init__()
-        self.found = []
-
-    def __torch_dispatch__(self, operation, _types, arguments=(), options=None):
-        if {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(operation.tags):
-            self.found += [] if operation is torch.ops.aten.index.Tensor else [str(operation)]
-        return operation(*arguments, **options or {})
-
-
 def host_work(parts, sequences, group):
     """What a step of several micro-batches reads back, and how often it reduces, before its update."""
     share, reduce = share_of(sequences, parts.plan, group), deepspeed.comm.all_reduce
-    with _Reads() as reads, mock.patch.object(deepspeed.comm, "all_reduce", side_effect=reduce) as reductions:
+    with (
+        compiling.eager(),
+        HostReads() as reads,
+        mock.patch.object(deepspeed.comm, "all_reduce", side_effect=reduce) as reductions,
+    ):
         parts.engine.accumulate(share.batches, token_loss, share.labels)
     return {"micro_batches": len(share.batches), "reads": reads.found, "reductions": reductions.call_count}
 
@@ -71,6 +63,8 @@ def take_steps(assignment, group):
         "weights": weights,
         "held": max(held),
         "attention": parts.plan.attention,
+        "timeout": parts.engine._engine.data_parallel_group._get_backend(group.device).options._timeout.total_seconds(),
+        "cudnn": torch.backends.cuda.cudnn_sdp_enabled(),
     }
     return outcome | (host_work(parts, tokens.sequences(STEPS[0]), group) if parts.plan.zero_stage == 0 else {})
 

@@ -32,7 +32,7 @@ ARCHITECTURES = {
     | {"attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0, "query_pre_attn_scalar": 4},
     "gemma3_text": _DENSE | _WINDOW,
     "gemma4_text": _DENSE | _WINDOW | {"global_head_dim": 264, "vocab_size_per_layer_input": VOCABULARY},
-    "granite": _DENSE | {"logits_scaling": 4.0},
+    "granite": _DENSE | {"logits_scaling": 4.0, "attention_bias": True, "mlp_bias": True},
     "phi": _DENSE,
     "phi3": _DENSE,
     "falcon": _SIZES | {"alibi": True, "multi_query": False},

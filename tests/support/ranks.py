@@ -44,7 +44,7 @@ def start_ranks(module, cases, ranks, device="cpu"):
         for rank in range(ranks)
     ]
     try:
-        assert [process.wait(timeout=380) for process in processes] == [0] * ranks
+        assert [process.wait(timeout=380 if device == "cpu" else 1200) for process in processes] == [0] * ranks
     finally:
         for process in processes:
             process.kill()

@@ -33,6 +33,8 @@ CHECKED = Report(
         trainable_parameters=10,
         total_parameters=100,
         scratch_bytes=5 << 30,
+        host_memory_bytes=9 << 30,
+        cores=2,
     ),
 )
 TRAINED = Report(

@@ -42,6 +42,9 @@ PADDED = {"falcon", "lfm2", "qwen3_5_text"}  # ALiBi, a convolution along the ro
 def tuned(architecture, **changes):
     torch.manual_seed(0)
     base = AutoModelForCausalLM.from_config(tiny_config(architecture, **changes), attn_implementation="eager")
+    for name, parameter in base.named_parameters():
+        if name.endswith(".bias"):  # They start at zero, which would hide one that is left out.
+            torch.nn.init.normal_(parameter, std=0.1)
     model = apply_method(base, SPEC).eval()
     for parameter in trainable(model).values():
         torch.nn.init.normal_(parameter, std=0.1)

@@ -90,3 +90,16 @@ def test_the_watchdog_allows_for_loading_and_for_slow_jobs_and_names_the_quiet_r
 def test_a_rank_that_the_kernel_killed_ran_out_of_memory():
     assert death(0, -9, oom_killed=True, has_gpu_peers=False).reason is Reason.OUT_OF_MEMORY
     assert death(0, -9, oom_killed=False, has_gpu_peers=False).reason is Reason.CRASHED
+
+
+@pytest.mark.parametrize(
+    ("text", "reason"),
+    [
+        ("NCCL error: remote process exited or there was a network error. ncclRemoteError", Reason.PEER_LOST),
+        ("Process group watchdog thread terminated: CUDA error: device-side assert triggered", Reason.CRASHED),
+        ("NCCL error: invalid usage. ncclInvalidUsage: Duplicate GPU detected", Reason.CRASHED),
+        ("NCCL error: ncclUnhandledCudaError: Cuda failure 2 'out of memory'", Reason.OUT_OF_MEMORY),
+    ],
+)
+def test_a_ranks_own_fault_is_no_lost_peer(text, reason):
+    assert ending_of(type("DistBackendError", (RuntimeError,), {})(text)).reason is reason

@@ -16,6 +16,8 @@ from tests.support.reference import padded_loss
 CASES = {
     "stage 0": {"zero_stage": 0},
     "stage 0, checkpointing": {"zero_stage": 0, "gradient_checkpointing": True},
+    "stage 0, one layer checkpointed": {"zero_stage": 0, "gradient_checkpointing": True, "checkpointed_layers": 1},
+    "stage 2, tiles": {"zero_stage": 2, "gradient_checkpointing": True, "mlp_tile_tokens": 16},
     "stage 0, one micro-batch": {"zero_stage": 0, "micro_batch_tokens": 10_000},
     "stage 1": {"zero_stage": 1},
     "stage 2": {"zero_stage": 2},
@@ -68,6 +70,7 @@ def run_ranks(folder, model, ranks, device):
 def on_gpus(count):
     return [
         pytest.mark.gpu,
+        pytest.mark.timeout(1300),  # Kernels are compiled for three precisions.
         pytest.mark.skipif(torch.cuda.device_count() < count, reason=f"needs {count} GPUs"),
     ]
 
@@ -137,3 +140,7 @@ def test_a_step_reads_nothing_back_and_reduces_once(outcomes):
     assert many["micro_batches"] > one["micro_batches"] == 1
     assert many["reductions"] == one["reductions"] <= 1
     assert many["reads"] == outcomes["stage 0, fp16"]["reads"] == []
+
+
+def test_gradients_are_reduced_with_our_timeout_and_cudnn_attention_is_off(outcomes):
+    assert {(each["timeout"], each["cudnn"]) for each in outcomes.values()} == {(12 * 3600, False)}

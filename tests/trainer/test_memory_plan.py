@@ -10,18 +10,25 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from lorakeet.api.reasons import JobError, Reason
 from lorakeet.api.spec import Spec
 from lorakeet.api.status import DataCounts
+from lorakeet_trainer.gpu_check.setups import random_rows
 from lorakeet_trainer.messages import Assignment
 from lorakeet_trainer.planning.fitting import check_fit
 from lorakeet_trainer.planning.footprint import footprint_of
+from lorakeet_trainer.planning.live_bytes import ALL, LiveBytes
 from lorakeet_trainer.planning.memory import estimate
 from lorakeet_trainer.planning.plan import make_plan
+from lorakeet_trainer.planning.sizes import Footprint
 from lorakeet_trainer.runs.identity import resolve
 from lorakeet_trainer.runs.record import RunRecord
 from lorakeet_trainer.storage.base_model import PinnedModel
+from lorakeet_trainer.training import memory_use
+from lorakeet_trainer.training.batches import flatten
+from lorakeet_trainer.training.group import Group
 from lorakeet_trainer.training.methods import apply_method, count_parameters
+from lorakeet_trainer.training.scorer import Scorer
 from tests.support.jobs import merged
 from tests.support.memory_rank import LENGTH, ROWS
-from tests.support.models import save_tiny_model, tiny_tokenizer
+from tests.support.models import save_tiny_model, tiny_config, tiny_tokenizer
 from tests.support.ranks import start_ranks, write_rows
 
 GIB = 1 << 30
@@ -184,3 +191,106 @@ def test_the_estimate_for_llama_8b_is_near_torchtunes_figure(llama, quantization
     runtime = {"gradientCheckpointing": True, "microBatchTokens": 4096}
     plan, _ = planned(llama["lora"], 80, runtime=runtime, model={"quantization": quantization})
     assert published < plan.memory.total / GIB < published + 2
+
+
+def with_longest(record, longest):
+    return record.but(data=DataCounts.model_construct(longest=longest), longest_row=longest)
+
+
+def test_only_as_many_layers_are_checkpointed_as_memory_requires(llama):
+    record = with_longest(llama["lora"], 8192)
+    plans = [planned(record, gibibytes)[0] for gibibytes in (32, 40, 48, 80)]
+    counts = [plan.checkpointed_layers or 32 * plan.gradient_checkpointing for plan in plans]
+    assert 32 > counts[0] > counts[1] > counts[2] > counts[3] == 0
+    fewer = plans[1].but(checkpointed_layers=counts[1] - 1)
+    assert estimate(spec_of(), fewer, record.sizes(spec_of())).total > 0.9 * 39 * GIB
+
+
+@pytest.mark.parametrize(("gibibytes", "answers"), [(79, 0), (79, 5), (47, 0)])
+def test_an_8b_lora_takes_a_row_of_128k_tokens_on_one_gpu(llama, gibibytes, answers):
+    plan, warnings = planned(with_longest(llama["lora"], 1 << 17).but(validation_answers=answers), gibibytes)
+    assert (plan.micro_batch_tokens >> 17, plan.gradient_checkpointing, warnings) == (1, True, [])
+    assert plan.mlp_tile_tokens or plan.offload_activations
+    assert (plan.host_memory_bytes > 40 * GIB) == bool(plan.offload_activations)
+
+
+def test_a_gpu_pod_plans_cores_and_host_memory_for_its_ranks_and_their_state(llama):
+    plan, _ = planned(llama["lora"], 80, resources={"gpusPerNode": 4})
+    assert (plan.cores, plan.host_memory_bytes) == (8, 32 * GIB + 12 * plan.trainable_parameters)
+    plan, _ = planned(
+        llama["full"], 80, method={"type": "full"}, runtime={"offload": True}, resources={"gpusPerNode": 8}
+    )
+    assert plan.host_memory_bytes == 64 * GIB + 28 * plan.trainable_parameters
+
+
+def test_adapted_experts_are_planned_with_their_copies():
+    config, spec = AutoConfig.for_model("qwen3_moe", num_hidden_layers=48), spec_of(**EXPERTS)  # Qwen3-30B-A3B
+    record = record_of(config, spec)
+    assert record.footprint.weight_copies == pytest.approx(128 * 3 * 768 * 2048, rel=0.05)
+    assert planned(record, 141, **EXPERTS)[0].checkpointed_layers > 10
+
+
+def test_mxfp4_is_never_sharded_and_the_remedy_is_a_bf16_copy(llama):
+    config = AutoConfig.for_model("llama", **LLAMA_8B, quantization_config={"quant_method": "mxfp4"})
+    with pytest.raises(JobError, match="It would fit with 4 GPUs and a bf16 copy of the model"):
+        planned(record_of(config, spec_of()), 16, resources={"gpusPerNode": 4})
+
+
+def test_a_model_that_does_not_run_on_a_cpu_gets_a_rough_plan(llama, monkeypatch, caplog):
+    monkeypatch.setattr("transformers.models.llama.modeling_llama.LlamaMLP.forward", lambda *_: 1 / 0)
+    rough = record_of(AutoConfig.for_model("llama", **LLAMA_8B), spec_of()).footprint
+    assert "The memory plan is rough" in caplog.text
+    assert 1 < rough.kept / (llama["lora"].footprint.kept - llama["lora"].footprint.spared) < 2
+
+
+def test_a_released_footprint_keeps_its_meaning(llama):
+    released = {"layers": 32, "trainedLayers": 32, "width": 4096, "keys": 1024, "vocabulary": 128256, "scoreHeads": 0}
+    released |= {"linearWeights": 6979321856, "largestPart": 525336576, "storedQuantised": False, "secondModel": 0}
+    released |= {"kept": 84080, "spared": 28672, "copied": 38912, "fused": True}
+    record = llama["lora"].but(footprint=Footprint.model_validate(released))
+    plan, _ = planned(record, 80, runtime={"microBatchTokens": 4096})
+    assert plan.memory.activation_bytes == 4096 * 2 * (32 * (84080 - 28672) + 2 * 4096)
+
+
+def tiny_scorer():
+    model = AutoModelForCausalLM.from_config(tiny_config(**SMALL))
+    scorer = Scorer(apply_method(model, resolve(spec_of())), torch.float32).train()
+    scorer.use("sdpa")
+    return scorer
+
+
+@pytest.mark.parametrize(
+    ("free", "named", "after_error", "checkpointing"),
+    [(900, None, False, False), (40, None, False, True), (900, 40, False, True), (900, None, True, True)],
+)
+def test_a_rank_fits_the_plan_to_the_memory_that_it_finds(free, named, after_error, checkpointing, monkeypatch):
+    spec = spec_of(runtime={"precision": "fp32"})
+    record = record_of(tiny_config(**SMALL), spec, 1000)
+    careful = make_plan(spec, record, None)
+    assignment = Assignment.model_construct(
+        spec=spec, sizes=record.sizes(spec), gpu_bytes=named and GIB + (named << 20)
+    )
+    monkeypatch.setattr(memory_use, "device_bytes", lambda _: GIB + (free << 20))
+    monkeypatch.setattr(memory_use.dist, "all_reduce", lambda *_: None)
+    monkeypatch.setattr(Group, "from_first", lambda _, value: value)
+    careful = careful.but(memory=None) if after_error else careful
+    plan = memory_use.refit(careful, assignment, tiny_scorer(), Group(0, 1, torch.device("cpu")))
+    assert (careful.gradient_checkpointing, plan.gradient_checkpointing) == (True, checkpointing)
+    assert plan == careful if after_error else plan.memory.total <= min(free, named or free) << 20
+
+
+def test_offloaded_inputs_leave_the_device(llama, monkeypatch):
+    def to_host(**_):  # As NumPy arrays, which the counter does not see.
+        return torch.autograd.graph.saved_tensors_hooks(lambda each: each.detach().numpy().copy(), torch.from_numpy)
+
+    monkeypatch.setattr("transformers.modeling_utils.save_on_cpu", to_host)
+    scorer, batch, held, gradients = tiny_scorer(), flatten(random_rows([100]), torch.device("cpu")), [], []
+    for offload in (False, False, True):
+        plan = planned(llama["lora"], 24, runtime={"gradientCheckpointing": True})[0]
+        memory_use.apply_plan(plan.but(offload_activations=offload), scorer)
+        with LiveBytes() as live:
+            loss = scorer(batch).sum()
+        held.append(live.now[ALL])
+        gradients.append(torch.autograd.grad(loss, [each for each in scorer.parameters() if each.requires_grad]))
+    assert held[1] - held[2] == 4 * 100 * 128 * 4
+    torch.testing.assert_close(gradients[1], gradients[2])

@@ -1,6 +1,7 @@
 """A choice that cannot work is refused in preflight, and those that can do what they say."""
 
 import json
+import sys
 
 import numpy as np
 import pytest
@@ -12,9 +13,10 @@ from lorakeet.api.reasons import JobError
 from lorakeet_trainer.data.tokens import Sequence
 from lorakeet_trainer.training.batches import flatten
 from lorakeet_trainer.training.head import LogitShape, log_probabilities
+from lorakeet_trainer.training.loading import slow_kernel_warnings
 from lorakeet_trainer.training.scorer import Scorer
 from tests.support.jobs import local_spec, make_order
-from tests.support.models import save_tiny_model, tiny_config
+from tests.support.models import ARCHITECTURES, save_tiny_model, tiny_config
 from tests.support.pods import checked
 
 REMOTE_CODE = """
@@ -87,6 +89,8 @@ def test_mxfp4_and_what_vllm_refuses_are_warned_of(tmp_path):
     first, second = preflight(tmp_path, base, method={"lora": {"dora": True}}).warnings
     assert "vLLM refuses an adapter with dora" in first
     assert "unpacked to 16 bits" in second
+    with pytest.raises(JobError, match=r"unpack whole under ZeRO-3\. Use a bf16 copy"):
+        preflight(tmp_path, base, runtime={"zeroStage": 3})
 
 
 def test_an_adapter_for_another_base_is_refused(tmp_path, tiny_model):
@@ -146,3 +150,17 @@ def test_quantisation_is_never_passed_over(tmp_path):
     with pytest.raises(JobError, match="FalconLinear"):
         preflight(tmp_path, falcon, model={"quantization": "nf4"})
     assert "fused experts" in preflight(tmp_path, mixtral, model={"quantization": "int8"}).warnings[0]
+
+
+def test_linear_attention_on_a_gpu_without_fla_is_warned_of(monkeypatch):
+    monkeypatch.setitem(sys.modules, "fla", None)
+    hybrid, dense = (AutoModelForCausalLM.from_config(tiny_config(each)) for each in ("qwen3_5_text", "llama"))
+    assert "Install fla-core" in slow_kernel_warnings(hybrid, torch.device("cuda"))[0]
+    assert slow_kernel_warnings(dense, torch.device("cuda")) == slow_kernel_warnings(hybrid, torch.device("cpu")) == []
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_every_familys_memory_is_measured(architecture, tmp_path, caplog):
+    report = preflight(tmp_path, save_tiny_model(tmp_path / "base", architecture))
+    assert report.plan.memory.activation_bytes > 0
+    assert "rough" not in caplog.text

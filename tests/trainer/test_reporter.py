@@ -4,12 +4,13 @@ from prometheus_client.parser import text_string_to_metric_families
 from lorakeet.api.durations import duration
 from lorakeet.api.report import parse_report
 from lorakeet.api.status import Progress
+from lorakeet_trainer.pod.report_server import serve
 from lorakeet_trainer.pod.reporter import Reporter
 
 
 def test_progress_is_served_as_a_report_and_as_metrics():
     reporter = Reporter()
-    server = reporter.serve(0, "127.0.0.1")
+    server = serve(reporter, 0, "127.0.0.1")
     url = f"http://127.0.0.1:{server.socket.getsockname()[1]}"
     reporter.update(progress=Progress(step=3, total_steps=9, loss=1.5))
     assert parse_report(requests.get(f"{url}/report").content).progress.step == 3

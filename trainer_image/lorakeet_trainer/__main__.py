@@ -87,7 +87,9 @@ def _work(arguments: argparse.Namespace, reporter: Reporter, scratch: Path) -> N
         cores=usable_cores(order.spec.resources.cpu_per_node),
     )
     if arguments.report_port is not None and layout.node == 0:
-        reporter.serve(arguments.report_port)
+        from lorakeet_trainer.pod.report_server import serve
+
+        serve(reporter, arguments.report_port)
     # The ranks come first, so that their imports overlap with the downloads, and in a local run with preflight.
     device = order.plan.device if order.plan else "cuda" if order.spec.resources.gpus else "cpu"
     ranks = Ranks(layout, device, order.timeouts)

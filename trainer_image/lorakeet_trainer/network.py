@@ -1,6 +1,7 @@
-"""The class's proxy, CA and mirror, as the variables that every HTTP library here reads."""
+"""The class's proxy, CA and mirror, as the variables that every HTTP library here reads; and sockets to listen on."""
 
 import os
+import socket
 import ssl
 from pathlib import Path
 
@@ -32,3 +33,10 @@ def network_variables(network: Network, scratch: Path) -> dict[str, str]:
     if network.hub_endpoint:
         variables["HF_HUB_DISABLE_XET"] = "1"  # Or files would come from the Hub's own storage, past the mirror.
     return variables
+
+
+def listen(host: str, port: int) -> socket.socket:
+    """An empty host means every address, of both families: a cluster may have only IPv6."""
+    if not host and socket.has_dualstack_ipv6():
+        return socket.create_server((host, port), family=socket.AF_INET6, dualstack_ipv6=True, backlog=1024)
+    return socket.create_server((host, port), backlog=1024)

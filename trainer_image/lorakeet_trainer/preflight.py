@@ -2,7 +2,6 @@
 
 import logging
 from dataclasses import dataclass, replace
-from importlib.metadata import version
 from pathlib import Path
 
 from lorakeet.api.order import Order
@@ -38,6 +37,7 @@ from lorakeet_trainer.runs.tokenizer_files import copy_tokenizer
 from lorakeet_trainer.schedule import total_steps
 from lorakeet_trainer.serving import serving_warnings
 from lorakeet_trainer.storage.base_model import PinnedModel, cache_model, fetch_model, fetch_others, pin_model
+from lorakeet_trainer.versions import installed_versions
 
 log = logging.getLogger(__name__)
 
@@ -152,7 +152,7 @@ def make_record(order: Order, inputs: Inputs, scratch: Path) -> tuple[RunRecord,
         validation_answers=answers,
         validation_calls=calls,
         data_files={file.uri: file.sha256 for source in sources for file in source.files},
-        libraries={name: version(name) for name in _LIBRARIES},
+        libraries=installed_versions(_LIBRARIES),
         data=prepared.counts,
         lengths=prepared.tokens.histogram(),
         warnings=[*inspection.warnings, *doubts, *prepared.warnings],

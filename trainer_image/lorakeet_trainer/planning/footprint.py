@@ -38,7 +38,7 @@ def footprint_of(model: Any, spec: Spec) -> Footprint:
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()  # It would warn of CPU kernels that training may not use.
     try:
-        with warnings.catch_warnings(action="ignore"), SkipLargeOperations():
+        with warnings.catch_warnings(action="ignore"), SkipLargeOperations():  # type: ignore[no-untyped-call]
             return _measured(model, rough, torch.bfloat16 if narrow else torch.float32)
     except Exception as error:  # A model's own code may run only on a GPU.
         log.warning("The memory plan is rough, since this model does not run on a CPU: %.200r", error)

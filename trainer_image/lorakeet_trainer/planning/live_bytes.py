@@ -24,7 +24,7 @@ class LiveBytes(TorchDispatchMode):
     """
 
     def __init__(self, kind_of: Callable[[Tensor, set[str]], str] = lambda *_: ALL) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._kind_of = kind_of
         self._storages: dict[int, tuple[str, weakref.ref[torch.UntypedStorage]]] = {}
         self.now: Counter[str] = Counter()

@@ -15,7 +15,7 @@ from typing import Any
 
 from lorakeet.api.job_class import Timeouts
 from lorakeet_trainer.messages import Assignment, rank_events
-from lorakeet_trainer.pod.reporter import listen
+from lorakeet_trainer.network import listen
 
 LOOPBACK = "127.0.0.1"
 # glibc would hand a step's tensors back to the kernel, and fault every page in again for the next.

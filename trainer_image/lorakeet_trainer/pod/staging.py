@@ -47,7 +47,7 @@ def stage(order: Order, folder: Store, scratch: Path, warn: Callable[[str], None
         spec=resolve(order.spec),
         plan=order.plan,
         sizes=record.sizes(order.spec),
-        gpu_bytes=order.gpu_bytes,
+        gpu_bytes=order.gpu_bytes if order.plan.device == "cuda" else None,
         base_name=on_hub or str(order.spec.model.uri),
         base_revision=record.pins.model if on_hub else None,
         model=model,

@@ -38,13 +38,19 @@ class Assembly:
     companions: Companions | None
 
 
-def assemble(assignment: Assignment, tokens: TokenSet, group: Group, make_optimizer: MakeOptimizer = adamw) -> Assembly:
+def assemble(
+    assignment: Assignment,
+    tokens: TokenSet,
+    group: Group,
+    make_optimizer: MakeOptimizer = adamw,
+    load: Callable[..., Any] = load_base,
+) -> Assembly:
     spec, adapter = assignment.spec, assignment.others.get("adapter")
     scores, ppo = spec.objective.type == "reward", spec.objective.ppo
     plan, warnings = _fit_precision(assignment, group)
     connect_deepspeed()
     with sharding(spec, plan):
-        base = load_base(assignment.model, spec, plan, group.device, scores=scores)
+        base = load(assignment.model, spec, plan, group.device, scores=scores)
         reward, head = load_reward_model(base, assignment, plan, group.device) if ppo else (None, None)
         model = apply_method(base, spec, adapter, _first_head(assignment, width_of(base), head))
     warnings += slow_kernel_warnings(base, group.device)

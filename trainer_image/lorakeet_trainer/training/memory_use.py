@@ -1,5 +1,7 @@
 """Fits the plan to the memory that the GPUs really have free, and sets the model up to keep within it."""
 
+from typing import Any
+
 import torch
 import torch.distributed as dist
 
@@ -23,33 +25,34 @@ def device_bytes(device: torch.device) -> int | None:
 
 def refit(plan: Plan, assignment: Assignment, scorer: Scorer, group: Group) -> Plan:
     """The ZeRO stage stays. So does all of a plan with no estimate: that one follows an out-of-memory error."""
-    spec, sizes, found = assignment.spec, assignment.sizes, device_bytes(group.device)
+    spec, sizes = assignment.spec, assignment.sizes
+    limits = [each for each in (device_bytes(group.device), assignment.gpu_bytes) if each]
     runtime = spec.runtime.but(zero_stage=plan.zero_stage)
     if not scorer.base.supports_gradient_checkpointing:
         if runtime.gradient_checkpointing:
             raise JobError(Reason.INVALID_SPEC, "This model has no gradient checkpointing. Leave that setting out.")
         runtime = runtime.but(gradient_checkpointing=False)
         plan = plan.but(gradient_checkpointing=False, checkpointed_layers=None, offload_activations=None)
-    if found is None or sizes is None or plan.memory is None:
+    if not limits or sizes is None or plan.memory is None:
         return plan
     if plan.zero_stage < 3:  # Preflight has no GPU, so it measured a recurrent layer's reference kernel, for one.
         sizes = sizes.but(model=with_profiles(sizes.model, profile_layers(scorer, group.device), scorer.dtype))
-    least = torch.tensor(min(found, assignment.gpu_bytes or found))
+    least = torch.tensor(min(limits))
     dist.all_reduce(least, dist.ReduceOp.MIN, group.side)
     return group.from_first(fit(spec.but(runtime=runtime), sizes, plan, room_in(int(least))))
 
 
 def apply_plan(plan: Plan, scorer: Scorer) -> None:
+    base, chosen = scorer.base, []
     scorer.fusion.tile(plan.mlp_tile_tokens)
-    if not plan.gradient_checkpointing:
-        return
-    base = scorer.base
-    # The re-entrant kind trains nothing behind frozen embeddings.
-    base.activation_checkpointing_enable({"use_reentrant": False}, offload=bool(plan.offload_activations))
-    base.disable_input_require_grads()
-    # The first ones, since by the time that they are computed again the others' activations have been freed.
-    trained = trained_layers(base)
-    chosen = trained[: plan.checkpointed_layers]
-    for layer in decoder_layers(base):
+    if plan.gradient_checkpointing:
+        offload = bool(plan.offload_activations) and plan.device == "cuda"
+        # The re-entrant kind trains nothing behind frozen embeddings.
+        base.activation_checkpointing_enable({"use_reentrant": False}, offload=offload)
+        base.disable_input_require_grads()
+        # The first ones, since the others' activations have been freed by the time that these are computed again.
+        chosen = trained_layers(base)[: plan.checkpointed_layers]
+    layers: Any = decoder_layers(base) if base.is_gradient_checkpointing else []
+    for layer in layers:
         if hasattr(layer, "gradient_checkpointing"):
-            layer.gradient_checkpointing = layer in chosen  # type: ignore[assignment]
+            layer.gradient_checkpointing = layer in chosen

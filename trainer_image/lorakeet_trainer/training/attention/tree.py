@@ -22,6 +22,10 @@ def _join(parts: list[Tensor], dtype: torch.dtype) -> Tensor:
     return (torch.cat(parts) if len(parts) > 1 else parts[0].contiguous()).to(dtype)
 
 
+def _split(both: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
+    return [both[: key.numel()].view(key.shape), both[key.numel() :].view(value.shape)]
+
+
 def _with_sinks(output: Tensor, lse: Tensor, sinks: Tensor) -> tuple[Tensor, Tensor]:
     """A sink is one more score for each head, whose value is zero. It only enlarges the softmax's denominator."""
     sinks = sinks.float()[:, None]
@@ -50,7 +54,8 @@ class _TreeAttention(torch.autograd.Function):
         kernel, grad_queries, grad_sinks = ctx.kernel, [], None
         shared = len(kernel.pieces) > 1 or not isinstance(kernel.keys(kernel.pieces[0]), slice)
         # A shared key's gradient is a sum over many rows, which 16 bits would round away.
-        totals = [each.new_zeros(each.shape, dtype=torch.float32) for each in (key, value)] if shared else []
+        both = key.new_zeros(key.numel() + value.numel(), dtype=torch.float32) if shared else None
+        totals = [] if both is None else _split(both, key, value)
         for piece, lse in zip(kernel.pieces, lses, strict=True):
             rows, keys = piece.queries, kernel.keys(piece)
             inputs = [query[rows], _gather(key, keys), _gather(value, keys)]
@@ -61,7 +66,7 @@ class _TreeAttention(torch.autograd.Function):
                     total[keys].add_(grad)
                 else:
                     total.index_add_(0, keys, grad.float())
-        grad_key, grad_value = (each.to(value.dtype) for each in totals or grads)
+        grad_key, grad_value = grads if both is None else _split(both.to(value.dtype), key, value)
         if ctx.needs_input_grad[3]:
             weights = (sinks.float()[:, None] - torch.cat(lses, dim=1)).exp_()  # [heads, T]
             grad_sinks = -(weights.T * (grad_output.float() * output).sum(dim=-1)).sum(dim=0).to(sinks.dtype)

@@ -57,6 +57,7 @@ class AdapterBuffers:
         weights = first.new_empty(sum(self._sizes), dtype=dtype)
         self._grads = torch.zeros_like(weights) if self._trains else weights.to("meta")
         self._copies = self._views(weights)
+        self.nbytes = weights.nbytes * (2 if self._trains else 1)
         self._total: Tensor | None = None
         self._casts = self._delivers = True
         self.handle = first.new_empty(0)

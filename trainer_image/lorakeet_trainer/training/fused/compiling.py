@@ -21,6 +21,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 DEVICES = {"cuda"}
 """Not CPUs, whose pods have no compiler."""
 WARNINGS: list[str] = []
+_MOST_VARIANTS = 64
 _TYPICAL_TOKENS = 4096  # Inductor would tune each kernel for the first batch, which is the probe's tiny one.
 
 
@@ -46,6 +47,9 @@ def one_kernel(function: Function) -> Function:
     def run(*arguments: Any) -> Any:
         # torch would compile again for 0 tokens, and for 1.
         if arguments[0].device.type in DEVICES and len(arguments[0]) > 1:
+            # The default is 8, which PPO's models and two widths of norm can reach. Each thread has its own setting.
+            if torch._dynamo.config.recompile_limit < _MOST_VARIANTS:
+                torch._dynamo.config.recompile_limit = _MOST_VARIANTS
             try:
                 return _compiled(function)(*map(_normalised, arguments))
             except Exception as error:

@@ -39,16 +39,18 @@ def weight_of(layer: Any, dtype: torch.dtype) -> Tensor:  # [out, in]
     return result
 
 
-def linear(x: Tensor, layer: Any) -> Tensor:
-    """Outside autograd, for x [T, in]."""
-    bias = None if layer.bias is None else layer.bias.to(x.dtype)
+def bias_of(layer: Any, dtype: torch.dtype) -> Tensor | None:
+    return None if layer.bias is None else layer.bias.to(dtype)
+
+
+def add_linear_(total: Tensor, x: Tensor, layer: Any) -> Tensor:
+    """Adds x W' in the matmul itself, where the extra read hides behind the arithmetic. It is outside autograd."""
     if x.is_cuda and len(x) <= _DECODING_ROWS and hasattr(layer.weight, "quant_state"):
         from bitsandbytes import matmul_4bit  # type: ignore[attr-defined]
 
         # Its kernel reads the 4-bit weight as it is, which is most of the time for a few rows.
-        output: Tensor = matmul_4bit(x, layer.weight.data, layer.weight.quant_state, bias=bias)
-        return output
-    return matmul(x, weight_of(layer, x.dtype).T, bias)
+        return total.add_(matmul_4bit(x, layer.weight.data, layer.weight.quant_state))
+    return add_matmul_(total, x, weight_of(layer, x.dtype).T)
 
 
 class _FrozenLinear(torch.autograd.Function):
@@ -56,11 +58,9 @@ class _FrozenLinear(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, layer: Any, total: Tensor | None) -> Tensor:
         ctx.layer = layer
         if total is None:
-            return linear(x, layer)
+            return matmul(x, weight_of(layer, x.dtype).T, bias=bias_of(layer, x.dtype))
         ctx.mark_dirty(total)
-        if layer.bias is not None or len(x) <= _DECODING_ROWS:
-            return total.add_(linear(x, layer))
-        return add_matmul_(total, x, weight_of(layer, x.dtype).T)
+        return add_linear_(total, x, layer)
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, None, Tensor | None]:
@@ -69,7 +69,7 @@ class _FrozenLinear(torch.autograd.Function):
 
 
 def frozen_linear(layer: Any, x: Tensor, total: Tensor | None = None) -> Tensor:
-    """It saves no tensor for the backward pass. Given a `total`, it adds its output to that, in place."""
+    """It saves no tensor. A `total` takes the place of the bias, and is added to in place."""
     tokens = x.reshape(-1, x.shape[-1]).to(compute_type(x))
     output: Tensor = _FrozenLinear.apply(tokens, layer, total)  # type: ignore[no-untyped-call]
     return torch.unflatten(output, 0, x.shape[:-1])

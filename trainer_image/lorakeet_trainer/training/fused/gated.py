@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lorakeet_trainer.training.fused.adapters import LoraGroup
 from lorakeet_trainer.training.fused.compiling import one_kernel
-from lorakeet_trainer.training.fused.frozen import frozen_linear
+from lorakeet_trainer.training.fused.frozen import bias_of, frozen_linear
 from lorakeet_trainer.training.fused.matmuls import add_matmul_, matmul
 from lorakeet_trainer.training.fused.projections import backward_through_bs, project
 
@@ -37,7 +37,7 @@ def _gradients(gate: Tensor, up: Tensor, grad_product: Tensor, activation: Activ
 
 
 class _GatedProduct(torch.autograd.Function):
-    """The product, and the down adapter's output for it.
+    """The product, and the down adapter's output for it, with any bias.
 
     The down layer's own matmul comes after, and saves nothing. Gradient checkpointing stops at the last
     saved tensor, so it does not compute that matmul again.
@@ -51,7 +51,7 @@ class _GatedProduct(torch.autograd.Function):
         low = matmul(product, down.weights.a.T)
         ctx.save_for_backward(gate, up, low)
         ctx.down, ctx.activation = down, activation
-        return product, matmul(low * down.scales[0], down.weights.bs[0].T)
+        return product, matmul(low, down.weights.bs[0].T, down.scales[0], bias=bias_of(down.bases[0], low.dtype))
 
     @staticmethod
     def backward(ctx: Any, grad_product: Tensor, grad_output: Tensor) -> tuple[Tensor | None, ...]:

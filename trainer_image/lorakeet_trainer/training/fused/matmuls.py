@@ -12,11 +12,17 @@ def _suits_onednn(left: Tensor, right: Tensor) -> bool:
     return fits and _HAS_ONEDNN and bool(torch.backends.mkldnn.enabled)
 
 
-def matmul(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+def matmul(
+    left: Tensor, right: Tensor, scale: float = 1.0, *, bias: Tensor | None = None, out: Tensor | None = None
+) -> Tensor:
     if _suits_onednn(left, right):
-        product: Tensor = torch.ops.mkldnn._linear_pointwise(left, right.T, bias, "none", [], "")
-        return product
-    return left @ right if bias is None else torch.addmm(bias, left, right)
+        weight = (right if scale == 1 else right * scale).T
+        product: Tensor = torch.ops.mkldnn._linear_pointwise(left, weight, bias, "none", [], "")
+        return product if out is None else out.copy_(product)
+    if bias is not None:
+        return torch.addmm(bias, left, right, alpha=scale, out=out)
+    out = left.new_empty(len(left), right.shape[1]) if out is None else out
+    return out.addmm_(left, right, beta=0, alpha=scale)
 
 
 def add_matmul_(total: Tensor, left: Tensor, right: Tensor, scale: float = 1.0) -> Tensor:

@@ -11,18 +11,18 @@ import torch
 from torch import Tensor
 
 from lorakeet_trainer.training.fused.adapters import LoraGroup
-from lorakeet_trainer.training.fused.frozen import linear, weight_of
+from lorakeet_trainer.training.fused.frozen import add_linear_, bias_of, weight_of
 from lorakeet_trainer.training.fused.matmuls import add_matmul_, matmul
 
 
 def backward_through_bs(group: LoraGroup, low: Tensor, grad_outputs: Sequence[Tensor]) -> Tensor:
     """Accumulates each B's gradient, and returns that of `low`, which is x A'."""
-    grad_low = torch.zeros_like(low)
+    grad_low = torch.empty_like(low)
     parts = zip(low.split(group.ranks, dim=1), grad_low.split(group.ranks, dim=1), strict=True)
     for (part, grad_part), grad_output, b, grad_b, scale in zip(
         parts, grad_outputs, group.weights.bs, group.grads.bs, group.scales, strict=True
     ):
-        add_matmul_(grad_part, grad_output, b, scale)
+        matmul(grad_output, b, scale, out=grad_part)
         add_matmul_(grad_b.T, part.T, grad_output, scale)
     return grad_low
 
@@ -34,7 +34,10 @@ class _Projections(torch.autograd.Function):
         ctx.save_for_backward(x, low)
         ctx.group = group
         layers = zip(group.bases, low.split(group.ranks, dim=1), group.weights.bs, group.scales, strict=True)
-        return tuple(add_matmul_(linear(x, base), part, b.T, scale) for base, part, b, scale in layers)
+        return tuple(
+            add_linear_(matmul(part, b.T, scale, bias=bias_of(base, x.dtype)), x, base)
+            for base, part, b, scale in layers
+        )
 
     @staticmethod
     def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, None, None]:

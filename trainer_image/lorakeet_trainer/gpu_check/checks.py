@@ -1,0 +1,76 @@
+"""What is checked, in which order, and in which process. It imports no torch."""
+
+from typing import Literal, NamedTuple
+
+from lorakeet.api.fields import Record
+
+STARTING = "starting a rank"
+"""The name of a result after which no check can run."""
+
+
+class Check(NamedTuple):
+    name: str
+    function: str
+    """`module.function` within this package."""
+    argument: str | None = None
+
+
+class Result(Record):
+    name: str
+    outcome: Literal["passed", "failed", "skipped"]
+    seconds: float = 0
+    summary: str
+    details: str = ""
+
+
+class CheckError(Exception):
+    """The trainer did something wrong."""
+
+
+class NotHereError(Exception):
+    """This machine cannot run the check."""
+
+
+def require(condition: bool, summary: str) -> str:
+    if not condition:
+        raise CheckError(summary)
+    return summary.strip()
+
+
+GRADIENT_CASES = (
+    "bf16",
+    "sdpa",
+    "padded",
+    "soft-capping",
+    "sinks and experts",
+    "nf4",
+    "int8",
+    "ZeRO-1",
+    "ZeRO-2",
+    "ZeRO-3",
+    "long-row plan",
+    "fp16",
+)
+
+# Each list gets a process, and so an empty GPU. What matters most comes first, in case time runs out.
+PROCESSES = [
+    [
+        Check("environment", "environment.describe"),
+        Check("attention kernels", "gradients.kernels"),
+        *(Check(f"gradients: {case}", "gradients.against_peft", case) for case in GRADIENT_CASES),
+        Check("no sync in a step", "steady_state.no_sync"),
+        Check("no recompilation", "steady_state.no_recompilation"),
+        Check("out of memory", "recovery.out_of_memory"),
+        Check("memory plan: 0.6B", "memory.plan_against_peak", "0.6B"),
+        Check("stop and resume", "recovery.stop_and_resume"),
+    ],
+    [
+        Check("speed: transformers and PEFT", "speed.plain_loop"),
+        Check("speed: TRL", "speed.trl"),
+    ],
+    [
+        Check("speed: Lorakeet", "speed.lorakeet"),
+        Check("memory plan: 8B", "memory.plan_against_peak", "8B"),
+        Check("one long row", "memory.long_row"),
+    ],
+]

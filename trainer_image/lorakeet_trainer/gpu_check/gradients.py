@@ -1,0 +1,125 @@
+"""Outputs and gradients, against autograd and against a plain transformers and PEFT loop in fp32."""
+
+import importlib.util
+from typing import Any
+
+import torch
+from peft import LoraConfig, get_peft_model
+from torch.nn.attention import current_flash_attention_impl
+from transformers import AutoModelForCausalLM
+
+from lorakeet_trainer.data.tokens import Sequence
+from lorakeet_trainer.gpu_check.checks import require
+from lorakeet_trainer.gpu_check.setups import RANK, Machine, random_rows
+from lorakeet_trainer.messages import Assignment
+from lorakeet_trainer.training.attention.flash import FlashAttnKernel, TorchFlashKernel
+from lorakeet_trainer.training.attention.kernels import Kernel
+from lorakeet_trainer.training.attention.masked import CpuKernel, MatmulKernel, SdpaKernel
+from lorakeet_trainer.training.attention.selection import (
+    LayerShape,
+    activate_newer_flash,
+    flash_objection,
+    kernel_fault,
+)
+from lorakeet_trainer.training.loading import DTYPES
+from lorakeet_trainer.training.quantising import quantization_options
+from lorakeet_trainer.training.zero_state import WEIGHTS, ShardedState
+
+_WINDOWS = {"sliding_window": 40, "layer_types": ["sliding_attention", "full_attention"]}
+# Every token goes to both experts, since rounding could change a choice among more.
+_EXPERTS = {
+    "num_local_experts": 2,
+    "num_experts_per_tok": 2,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e4},
+}
+_MODELS: dict[str, Any] = {
+    "soft-capping": _WINDOWS | {"family": "gemma2", "attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 64},
+    "sinks and experts": _WINDOWS | _EXPERTS | {"family": "gpt_oss"},
+}
+_PLANS: dict[str, Any] = {
+    "sdpa": {"attention": "sdpa"},
+    "padded": {"attention": "padded"},
+    "nf4": {"quantization": "nf4"},
+    "int8": {"quantization": "int8"},
+    "fp16": {"precision": "fp16"},
+    "ZeRO-1": {"zero_stage": 1},
+    "ZeRO-2": {"zero_stage": 2, "offload": True, "gradient_checkpointing": True, "checkpointed_layers": 1},
+    "ZeRO-3": {"zero_stage": 3, "gradient_checkpointing": True},
+    "long-row plan": {"gradient_checkpointing": True, "mlp_tile_tokens": 64, "offload_activations": True},
+}
+
+
+def kernels(machine: Machine) -> str:
+    plain = LayerShape(DTYPES[machine.precision], 8, 2, 128, 128)
+    shapes = {
+        "grouped": plain,
+        "window": plain._replace(window=True),
+        "latent": plain._replace(key_heads=8, query_size=192),
+        "heads of 256": plain._replace(query_size=256, value_size=256),
+        "sinks": plain._replace(query_size=64, value_size=64, window=True, sinks=True),
+        "soft-capping": plain._replace(softcap=True),
+    }
+    lacking: dict[type[Kernel[Any]], set[str]] = {MatmulKernel: set(), SdpaKernel: {"sinks", "soft-capping"}}
+    if not machine.on_gpu:
+        lacking[CpuKernel] = {"soft-capping"}
+    elif not flash_objection(machine.device, plain.dtype):
+        activate_newer_flash(machine.device)
+        lacking[TorchFlashKernel] = {"soft-capping"}
+        lacking |= {FlashAttnKernel: set()} if importlib.util.find_spec("flash_attn") else {}
+    faults = [
+        f"{kind.name}, {name}: {fault}"
+        for kind, names in lacking.items()
+        for name, shape in shapes.items()
+        if name not in names and (fault := kernel_fault(kind, shape, machine.device))
+    ]
+    names = [*(kind.name for kind in lacking), *filter(None, [current_flash_attention_impl()])]
+    return require(not faults, "\n".join(faults) or ", ".join(names))
+
+
+def against_peft(machine: Machine, case: str) -> str:
+    """One step of several micro-batches, by SGD, since Adam would hide a gradient that is wrong by a factor."""
+    rows = random_rows([150, 140, 90, 31, 21], shared=20) + random_rows([170, 3], seed=1)
+    changes = _PLANS.get(case, {}) | {"micro_batch_tokens": 300}
+    assignment = machine.assignment(machine.tiny_model(**_MODELS.get(case, {})), rows, **changes)
+    trainer = machine.trainer(assignment, lambda parameters, _: torch.optim.SGD(parameters, lr=1.0))
+    state, generator = ShardedState(trainer.parts.engine, machine.group), torch.Generator().manual_seed(0)
+    before = {
+        name: 0.03 * torch.randn(shape, generator=generator) for name, shape in trainer.parts.engine.shapes.items()
+    }
+    state.restore({WEIGHTS: before}, 0)
+    loss = trainer.step(rows, 1.0).loss
+    after = state.gather(machine.group.side, moments=False)[WEIGHTS]
+
+    expected_loss, expected = _plain_step(assignment, before, rows, machine.device)
+    errors = {name: float((before[name] - after[name] - each).norm() / each.norm()) for name, each in expected.items()}
+    worst, plan = max(errors, key=lambda name: (errors[name] != errors[name], errors[name])), trainer.parts.plan
+    used = (
+        "padded" if plan.attention == "padded" else " and ".join({each.name for each in trainer.parts.scorer.kernels})
+    )
+    summary = f"loss off by {abs(loss / expected_loss - 1):.1e}, the worst gradient by {errors[worst]:.1%}; {used}"
+    require(abs(loss / expected_loss - 1) < 5e-3 and errors[worst] < 0.08, f"{summary}; in {worst}")
+    flash = not flash_objection(machine.device, DTYPES[plan.precision]) and case != "soft-capping"
+    require(
+        plan.attention == changes.get("attention", "flash" if flash else plan.attention),
+        " ".join(trainer.parts.warnings),
+    )
+    return require((plan.attention == "padded") == (case == "padded"), " ".join([summary, *trainer.parts.warnings]))
+
+
+def _plain_step(
+    assignment: Assignment, weights: dict[str, torch.Tensor], rows: list[Sequence], device: torch.device
+) -> tuple[float, dict[str, torch.Tensor]]:
+    quantization, dtype = assignment.spec.model.quantization, DTYPES[assignment.plan.precision]
+    options = quantization_options(None, quantization, dtype) | {"attn_implementation": "eager", "use_kernels": False}
+    base = AutoModelForCausalLM.from_pretrained(assignment.model, dtype=dtype, device_map={"": device}, **options)
+    base = (base if quantization == "none" else base.dequantize(dtype)).float()
+    targets = sorted({name.split(".lora_")[0].rpartition(".")[2] for name in weights})
+    model = get_peft_model(base, LoraConfig(r=RANK, lora_alpha=2 * RANK, target_modules=targets))
+    model.load_state_dict(weights, strict=False)
+    total, count = torch.zeros((), device=device), sum(int(row.weights.sum()) for row in rows)
+    for row in rows:
+        ids, labelled = (torch.tensor(each.tolist(), device=device) for each in row)
+        losses = torch.nn.functional.cross_entropy(model(ids[None, :-1]).logits[0], ids[1:], reduction="none")
+        total = total + (losses * labelled[1:]).sum() / count
+    gradients = torch.autograd.grad(total, [model.get_parameter(name) for name in weights])
+    return total.item(), {name: each.cpu() for name, each in zip(weights, gradients, strict=True)}

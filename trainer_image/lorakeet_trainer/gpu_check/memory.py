@@ -1,0 +1,62 @@
+"""The memory plan, against the real peak of a step."""
+
+import time
+
+from lorakeet.api.plan import Plan
+from lorakeet.api.spec_hardware import as_gibibytes
+from lorakeet_trainer.data.tokens import Sequence
+from lorakeet_trainer.gpu_check.checks import require
+from lorakeet_trainer.gpu_check.setups import Machine, Trainer, random_rows
+from lorakeet_trainer.planning.memory import estimate
+from lorakeet_trainer.training.memory_use import apply_plan, refit
+
+_TOLERANCE = 0.15
+
+
+def _planned_and_real(machine: Machine, trainer: Trainer, plan: Plan, rows: list[Sequence]) -> tuple[int, int]:
+    sizes, engine = trainer.assignment.sizes, trainer.parts.engine
+    assert sizes
+    assert trainer.parts.scorer.fusion.adapters
+    apply_plan(plan, trainer.parts.scorer)
+    with machine.peak_bytes() as peak:
+        trainer.step(rows, plan=plan)
+    state = [each for slots in engine.optimizer.state.values() for each in slots.values()]
+    held = sum(each.nbytes for each in [*trainer.parts.scorer.parameters(), *state])
+    planned = estimate(trainer.assignment.spec, plan, sizes.but(longest=len(rows[0].ids) - 1))
+    return planned.total, held + trainer.parts.scorer.fusion.adapters.nbytes + peak[0]
+
+
+def _size(count: int) -> str:
+    return as_gibibytes(count) if count >> 30 else f"{count / 2**20:.1f} MiB"
+
+
+def plan_against_peak(machine: Machine, shape: str) -> str:
+    trainer, rows = machine.large_trainer(shape), random_rows([machine.row_tokens] * 2)
+    plain = trainer.assignment.plan
+    apply_plan(plain, trainer.parts.scorer)
+    trainer.step(rows, plan=plain)  # The optimiser makes its state, and torch compiles.
+    ways = {"no": plain, "full": plain.but(gradient_checkpointing=True)}
+    figures = {name: _planned_and_real(machine, trainer, plan, rows) for name, plan in ways.items()}
+    lines = [f"{name} checkpointing: {_size(a)} planned, {_size(b)} held" for name, (a, b) in figures.items()]
+    return require(all(abs(a / b - 1) <= _TOLERANCE for a, b in figures.values()), "; ".join(lines))
+
+
+def long_row(machine: Machine) -> str:
+    """128k tokens through the 8B model, under the plan that a rank makes for it."""
+    machine.require_memory(75)
+    trainer, length = machine.large_trainer("8B"), 1 << 17 if machine.on_gpu else 768
+    assignment = trainer.assignment
+    assert assignment.sizes
+    sizes = assignment.sizes.but(longest=length, longest_row=length)
+    spec = assignment.spec.but(training=assignment.spec.training.but(global_batch_size=1))
+    apply_plan(assignment.plan, trainer.parts.scorer)
+    plan = refit(assignment.plan, assignment.but(spec=spec, sizes=sizes), trainer.parts.scorer, machine.group)
+    started = time.perf_counter()
+    planned, real = _planned_and_real(machine, trainer, plan, random_rows([length]))
+    ways = {
+        "checkpointing": plan.gradient_checkpointing,
+        "tiles": plan.mlp_tile_tokens,
+        "offload": plan.offload_activations,
+    }
+    summary = f"{length:,} tokens in {time.perf_counter() - started:.0f} s with {', '.join(filter(ways.get, ways))}: "
+    return require(real <= planned * (1 + _TOLERANCE), f"{summary}{_size(planned)} planned, {_size(real)} held")

@@ -1,0 +1,153 @@
+"""A stop and an out-of-memory error cost no step, and change no result."""
+
+import gc
+import json
+import os
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import SimpleNamespace
+from typing import Any
+from unittest.mock import patch
+
+import torch
+
+from lorakeet.api.attempts import after_out_of_memory, is_host_out_of_memory
+from lorakeet.api.ending import Ending
+from lorakeet.api.order import Order
+from lorakeet.api.reasons import Reason
+from lorakeet.api.report import Report
+from lorakeet.api.spec import Spec
+from lorakeet.trainer_process import run_trainer
+from lorakeet_trainer.endings import trouble_of
+from lorakeet_trainer.gpu_check.checks import require
+from lorakeet_trainer.gpu_check.setups import Machine, random_rows
+from lorakeet_trainer.messages import Stepped
+from lorakeet_trainer.planning.live_bytes import ALL, LiveBytes
+from lorakeet_trainer.pod.staging import stage
+from lorakeet_trainer.preflight import preflight
+from lorakeet_trainer.runs.folder import METRICS, open_run_folder
+from lorakeet_trainer.training.loop import Loop
+
+_STEPS, _STOP_AFTER = 60, 3
+
+
+@contextmanager
+def _memory_limit(machine: Machine, limit: int) -> Iterator[None]:
+    """On a GPU the allocator itself refuses."""
+
+    class Limited(LiveBytes):
+        def __torch_dispatch__(self, *arguments: Any, **options: Any) -> Any:
+            if self.now[ALL] > limit:
+                raise torch.OutOfMemoryError("out of memory")
+            return super().__torch_dispatch__(*arguments, **options)
+
+    if not machine.on_gpu:
+        with Limited():
+            yield
+        return
+    gc.collect()
+    torch.cuda.empty_cache()
+    total = torch.cuda.get_device_properties(machine.device).total_memory
+    torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + limit) / total)
+    try:
+        yield
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+def out_of_memory(machine: Machine) -> str:
+    """With 40% of the memory that a step needs, the plans that follow the error must lead to the same loss."""
+    length = 1024 if machine.on_gpu else 48
+    rows = random_rows([length] * (256 if machine.on_gpu else 16))
+    assignment = machine.assignment(machine.tiny_model(), rows, micro_batch_tokens=len(rows) * length)
+    with machine.peak_bytes() as peak:
+        expected = machine.trainer(assignment).step(rows).loss
+    plan, errors = assignment.plan, 0
+    while True:
+        trainer = machine.trainer(assignment.but(plan=plan))
+        try:
+            with _memory_limit(machine, int(0.4 * peak[0])):
+                loss = trainer.step(rows).loss
+            break
+        except Exception as error:
+            ending = trouble_of(error)
+            if not ending or ending.reason is not Reason.OUT_OF_MEMORY or is_host_out_of_memory(ending, plan):
+                raise
+        smaller, advice = after_out_of_memory(plan, length, assignment.spec.runtime)
+        require(smaller is not None, advice)
+        plan, errors = smaller or plan, errors + 1
+    off = abs(loss / expected - 1)
+    summary = f"{errors} errors, then {plan.micro_batch_tokens:,} tokens at a time; loss off by {off:.0e}"
+    return require(errors > 0 and off < 2e-3, summary)
+
+
+def stop_and_resume(machine: Machine) -> str:
+    """A pod's real processes, on two GPUs if there are two, against an unbroken run in this process."""
+    order = _checked_order(machine, gpus=min(2, torch.cuda.device_count()) if machine.on_gpu else 0)
+    assert order.run_id
+    assert order.plan
+    folder = open_run_folder(order, order.run_id)
+    assignment = stage(order, folder, machine.folder / "staged", print, first_node=True).assignment
+    events: list[Any] = []
+    link: Any = SimpleNamespace(tell=events.append, beat=lambda: None)
+    loop = Loop(assignment.but(plan=order.plan.but(ranks=1, zero_stage=0)), machine.group, link)
+    for step in range(1, _STEPS + 1):
+        loop.step(step)
+    expected = [each.loss for each in events if isinstance(each, Stepped)]
+
+    ending, stopped, log = _attempt(machine, order, stop=True)
+    saved = stopped.checkpoints[-1].step if stopped.checkpoints else 0
+    reached = stopped.progress.step if stopped.progress else 0
+    require(bool(ending and ending.reason is Reason.STOPPED), f"The stop ended in {ending}. {log}")
+    require(_STOP_AFTER <= saved == reached < _STEPS, f"The stop came after step {reached}, and saved step {saved}.")
+    ending, finished, log = _attempt(machine, order, stop=False)
+    require(bool(finished.result), f"The second attempt ended in {ending}. {log}")
+
+    losses = [json.loads(line)["loss"] for line in (folder.read(METRICS) or b"").splitlines()]
+    require(len(losses) == _STEPS, f"{METRICS} has {len(losses)} of {_STEPS} steps.")
+    error = max(abs(ours / theirs - 1) for ours, theirs in zip(losses, expected, strict=True))
+    summary = f"{order.plan.ranks} rank(s) saved step {saved} of {_STEPS}; losses off an unbroken run's by {error:.0e}"
+    return require(error < (5e-3 if machine.on_gpu else 1e-4), summary)
+
+
+def _checked_order(machine: Machine, gpus: int) -> Order:
+    texts = [" ".join(map(str, row.ids)) for row in random_rows([200 if gpus else 40] * 16, shared=5)]
+    (data := machine.folder / "rows.jsonl").write_text("".join(json.dumps({"text": each}) + "\n" for each in texts))
+    spec = {
+        "model": {"uri": str(machine.tiny_model())},
+        "data": {"train": [{"uri": str(data)}], "validationFraction": 0},
+        "objective": {"type": "pretrain"},
+        "training": {"maxSteps": _STEPS, "globalBatchSize": 8, "learningRate": 1e-3},
+        "runtime": {"microBatchTokens": 1},
+        "resources": {"gpusPerNode": gpus},
+    }
+    output = str(machine.folder / "runs")
+    order = Order(
+        namespace="default", name="check", work="check", spec=Spec.model_validate(spec), output=output, local=True
+    )
+    (scratch := machine.folder / "preflight").mkdir()
+    report = preflight(order, scratch)
+    return order.but(run_id=report.run_id, pins=report.pins, plan=report.plan)
+
+
+def _attempt(machine: Machine, order: Order, *, stop: bool) -> tuple[Ending | None, Report, str]:
+    reports, lines = [Report()], list[str]()
+
+    def hear(report: Report) -> None:
+        nonlocal stop
+        reports.append(report)
+        if stop and report.progress and report.progress.step >= _STOP_AFTER:
+            stop = False
+            signal.raise_signal(signal.SIGTERM)  # It is passed on, as from a user's Ctrl-C.
+
+    (file := machine.folder / "order.json").write_bytes(order.dump())
+    arguments = [
+        "train",
+        str(file),
+        f"--scratch={machine.folder}",
+        f"--nproc-per-node={order.spec.resources.ranks_per_node}",
+    ]
+    with patch.dict(os.environ, OMP_NUM_THREADS="1"):
+        ending = run_trainer(arguments, hear, lines.append)
+    return ending, reports[-1], "\n".join(lines[-15:])

@@ -1,0 +1,187 @@
+"""Random models and rows, and the trainer assembled on them as a rank assembles it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from accelerate import init_empty_weights
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from lorakeet.api.fields import Json
+from lorakeet.api.plan import Plan
+from lorakeet.api.spec import Spec
+from lorakeet_trainer.data.rows import Tokens
+from lorakeet_trainer.data.tokens import PackedRows, Sequence, TokenSet, TokenWriter
+from lorakeet_trainer.gpu_check.checks import NotHereError
+from lorakeet_trainer.messages import Assignment
+from lorakeet_trainer.planning.footprint import footprint_of
+from lorakeet_trainer.planning.live_bytes import ALL, LiveBytes
+from lorakeet_trainer.planning.memory import estimate
+from lorakeet_trainer.planning.sizes import Sizes
+from lorakeet_trainer.runs.identity import resolve
+from lorakeet_trainer.training.assembly import Assembly, MakeOptimizer, assemble
+from lorakeet_trainer.training.engine import adamw
+from lorakeet_trainer.training.group import Group
+from lorakeet_trainer.training.loading import DTYPES
+from lorakeet_trainer.training.methods import apply_method, count_parameters
+from lorakeet_trainer.training.objectives.supervised import share_of
+from lorakeet_trainer.training.stepping import Outcome, take_step
+
+RANK, VOCABULARY = 16, 512
+_NAMES = ["hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads"]
+_NAMES += ["head_dim", "vocab_size"]
+# Qwen3 0.6B and Llama 3.1 8B. On a CPU, the same families at a toy size.
+_SHAPES = {"0.6B": ("qwen3", 1024, 3072, 28, 16, 8, 128, 151936), "8B": ("llama", 4096, 14336, 32, 32, 8, 128, 128256)}
+_TOY = (128, 384, 4, 4, 2, 32, VOCABULARY)
+_TOY_GPU_BYTES = (1 << 30) + (14 << 20)  # The plan keeps the first GiB free, so a long row just fits.
+_TINY = (128, 256, 2, 4, 2, 64, VOCABULARY)
+
+
+def _config(family: str, sizes: Any, **others: Any) -> Any:
+    tokens = {"bos_token_id": None, "eos_token_id": 0, "pad_token_id": None, "max_position_embeddings": 1 << 17}
+    return AutoConfig.for_model(family, **dict(zip(_NAMES, sizes, strict=True)) | tokens | others)
+
+
+def tokenizer() -> Any:
+    """Each number below VOCABULARY is a word."""
+    core = Tokenizer(models.WordLevel({"</s>": 0} | {str(each): each for each in range(1, VOCABULARY)}, "</s>"))
+    core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    return PreTrainedTokenizerFast(tokenizer_object=core, eos_token="</s>", pad_token="</s>")
+
+
+def random_rows(lengths: list[int], shared: int = 0, seed: int = 0) -> list[Sequence]:
+    """Each computes that many tokens. The first `shared` are the same in all, and every later one is a label."""
+    rng, rows = np.random.default_rng(seed), []
+    prefix = rng.integers(1, VOCABULARY, shared)
+    for number, length in enumerate(lengths):
+        ids = np.concatenate([prefix, [number + 1], rng.integers(1, VOCABULARY, length - shared)])
+        rows.append(Sequence(ids.astype(np.uint32), (np.arange(length + 1) > shared).astype(np.uint8)))
+    return rows
+
+
+@dataclass(frozen=True)
+class Trainer:
+    parts: Assembly
+    assignment: Assignment
+    group: Group
+
+    def step(self, rows: list[Sequence], rate: float = 1e-5, plan: Plan | None = None) -> Outcome:
+        return take_step(self.parts.engine, share_of(rows, plan or self.parts.plan, self.group), self.group, rate)
+
+
+@dataclass
+class Machine:
+    group: Group
+    folder: Path
+    _large: dict[str, Trainer] = field(default_factory=dict)
+
+    @property
+    def device(self) -> torch.device:
+        return self.group.device
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.device.type == "cuda"
+
+    @property
+    def precision(self) -> str:
+        return "bf16" if not self.on_gpu or torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+
+    @property
+    def row_tokens(self) -> int:
+        return 4096 if self.on_gpu else 192
+
+    def require_memory(self, gibibytes: int) -> None:
+        if self.on_gpu and torch.cuda.get_device_properties(self.device).total_memory < gibibytes << 30:
+            raise NotHereError(f"It needs a GPU of {gibibytes} GiB.")
+
+    def tiny_model(self, family: str = "llama", **settings: Any) -> Path:
+        if not (folder := self.folder / family).exists():
+            torch.manual_seed(0)
+            AutoModelForCausalLM.from_config(
+                _config(family, _TINY, initializer_range=0.05, **settings)
+            ).save_pretrained(folder)
+            tokenizer().save_pretrained(folder)
+        return folder
+
+    def large_config(self, shape: str) -> Any:
+        self.require_memory(39 if shape == "8B" else 14)
+        family, *sizes = _SHAPES[shape]
+        return _config(family, sizes if self.on_gpu else _TOY, tie_word_embeddings=shape == "0.6B")
+
+    def large_model(self, shape: str) -> Any:
+        with self.device:
+            return AutoModelForCausalLM.from_config(self.large_config(shape), dtype=DTYPES[self.precision]).eval()
+
+    def large_trainer(self, shape: str) -> Trainer:
+        """With the plan that a rank fits to this GPU. It is made once."""
+        if shape not in self._large:
+            self.large_config(shape).save_pretrained(folder := self.folder / shape)
+            assignment = self.assignment(folder, random_rows([self.row_tokens] * 4), measured=True)
+            parts = assemble(
+                assignment, TokenSet.open(assignment.tokens), self.group, load=lambda *_, **__: self.large_model(shape)
+            )
+            self._large[shape] = Trainer(parts, assignment, self.group)
+        return self._large[shape]
+
+    def trainer(self, assignment: Assignment, optimizer: MakeOptimizer = adamw) -> Trainer:
+        parts = assemble(assignment, TokenSet.open(assignment.tokens), self.group, optimizer)
+        return Trainer(parts, assignment, self.group)
+
+    def assignment(self, model: Path, rows: list[Sequence], *, measured: bool = False, **changes: Any) -> Assignment:
+        """`changes` are to the plan, but for `quantization`. `measured`: with preflight's sizes and estimate."""
+        values: Json = {
+            "model": {"uri": str(model), "quantization": changes.pop("quantization", "none")},
+            "data": {"train": [{"uri": "unused"}]},
+            "method": {"lora": {"rank": RANK}},
+            "training": {"maxGradNorm": 0, "globalBatchSize": len(rows)},
+            "runtime": {"attention": changes.get("attention"), "precision": changes.get("precision", self.precision)},
+        }
+        spec = resolve(Spec.model_validate(values))
+        with init_empty_weights():
+            empty = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(model))
+        empty.tie_weights()
+        with init_empty_weights():
+            empty = apply_method(empty, spec)
+        counts, longest = count_parameters(empty), max(len(row.ids) - 1 for row in rows)
+        settings = {"precision": self.precision, "zero_stage": 0, "gradient_checkpointing": False, "ranks": 1}
+        settings |= {"micro_batch_tokens": longest, "total_steps": 1, "scratch_bytes": 0, "device": self.device.type}
+        plan = Plan.model_validate(
+            settings | changes | {"trainable_parameters": counts.trainable, "total_parameters": counts.total}
+        )
+        sizes = Sizes(model=footprint_of(empty, spec), longest=longest, longest_row=longest) if measured else None
+        packed, writer = PackedRows(), TokenWriter(tokens := self.folder / f"tokens-{len(list(self.folder.iterdir()))}")
+        for row in rows:
+            packed.add([Tokens(row.ids.tolist(), row.weights.tobytes())])
+        writer.append(packed)
+        writer.finish(np.arange(len(rows)), np.arange(0))
+        return Assignment(
+            spec=spec,
+            plan=plan.but(memory=sizes and estimate(spec, plan, sizes)),
+            sizes=sizes,
+            gpu_bytes=None if self.on_gpu else _TOY_GPU_BYTES,
+            base_name="random",
+            model=model,
+            tokens=tokens,
+            staging=self.folder,
+            stop_ids=[0],
+        )
+
+    @contextmanager
+    def peak_bytes(self) -> Iterator[list[int]]:
+        """Afterwards the list holds the most bytes of tensors that were alive, beyond those at the start."""
+        peak: list[int] = []
+        if self.on_gpu:
+            torch.cuda.reset_peak_memory_stats()
+            before = torch.cuda.memory_allocated()
+            yield peak
+            peak.append(torch.cuda.max_memory_allocated() - before)
+        else:
+            with LiveBytes() as live:
+                yield peak
+            peak.append(live.peak[ALL])

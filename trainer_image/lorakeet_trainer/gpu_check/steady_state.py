@@ -1,0 +1,78 @@
+"""Once training is under way, the host neither waits for the device within a step, nor compiles."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from deepspeed.accelerator import get_accelerator
+from torch._dynamo.utils import counters
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from lorakeet_trainer.data.answers import Answer
+from lorakeet_trainer.gpu_check.checks import require
+from lorakeet_trainer.gpu_check.setups import Machine, Trainer, random_rows
+from lorakeet_trainer.training.fused import compiling
+from lorakeet_trainer.training.generating import generate
+from lorakeet_trainer.training.objectives.supervised import share_of
+
+
+class HostReads(TorchDispatchMode):
+    """Operations whose result the host would wait for, were the tensor on a GPU."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.found: list[str] = []
+
+    def __torch_dispatch__(self, operation: Any, _types: Any, arguments: Any = (), options: Any = None) -> Any:
+        if {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(operation.tags):
+            self.found += [] if operation is torch.ops.aten.index.Tensor else [str(operation)]
+        return operation(*arguments, **options or {})
+
+
+@contextmanager
+def _sync_is_an_error() -> Iterator[None]:
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+def _warm_trainer(machine: Machine, steps: int) -> Trainer:
+    rows = random_rows([150, 140, 90, 31], shared=20)
+    changes = {"gradient_checkpointing": True, "checkpointed_layers": 1, "micro_batch_tokens": 200}
+    trainer = machine.trainer(machine.assignment(machine.tiny_model(), rows, measured=False, **changes))
+    for _ in range(steps):
+        trainer.step(rows)
+    return trainer
+
+
+def no_sync(machine: Machine) -> str:
+    trainer, reads = _warm_trainer(machine, 3), HostReads()  # DeepSpeed's timers start at the third step.
+    share = share_of(random_rows([170, 99, 120, 60], shared=9), trainer.parts.plan, machine.group)
+    with _sync_is_an_error() if machine.on_gpu else reads, patch.object(get_accelerator(), "synchronize") as waits:
+        trainer.parts.engine.accumulate(share.batches, share.loss_of, share.divisor)
+    found = reads.found + ["DeepSpeed's synchronize"] * waits.call_count
+    return require(not found, f"{len(found)} in {len(share.batches)} micro-batches. {', '.join(sorted(set(found)))}")
+
+
+def no_recompilation(machine: Machine) -> str:
+    with ExitStack() as stack:
+        if not machine.on_gpu:  # The same tracing and guards, with no code generated.
+            stack.enter_context(patch.object(compiling, "DEVICES", {"cpu"}))
+            stack.enter_context(torch.compiler.set_stance(force_backend="eager"))
+        trainer = _warm_trainer(machine, 1)
+        first = counters["stats"]["unique_graphs"]
+        for seed, lengths in enumerate([[199], [7, 5], [64, 64, 64], [33, 190, 101]]):
+            trainer.step(rows := random_rows(lengths, shared=seed, seed=seed))
+        with torch.no_grad():
+            trainer.parts.scorer.eval()
+            trainer.parts.engine.score(share_of(rows, trainer.parts.plan, machine.group).batches[0])
+            generate(
+                trainer.parts.scorer, [Answer(row.ids, row.ids[:0]) for row in rows], [4] * 3, [0], 999, machine.group
+            )
+        later = counters["stats"]["unique_graphs"] - first
+    require(first > 0 and not compiling.WARNINGS, " ".join(compiling.WARNINGS) or "Nothing was compiled.")
+    return require(later == 0, f"{later} compilations after the first step, in training, evaluation and generation")
