@@ -5,7 +5,8 @@ python -m benchmarks.training DATA [--workload NAME] [--peer NAME] [--steps 5] [
 DATA holds gsm8k/test.jsonl, banking77/train.csv, and for DPO orca-pairs/pairs.jsonl.
 A peer is `default`, or TRL with no checkpointing
 and N rows at a time: `padded-N`, or `flat-N` with no padding. With `+malloc` it gets the
-allocator settings of our own CPU ranks. The first step warms up, and is not timed.
+allocator settings of our own CPU ranks. On a CPU, Lorakeet also runs without oneDNN's matmuls,
+which are a gain that no GPU has. The first step warms up, and is not timed.
 """
 
 import argparse
@@ -16,6 +17,7 @@ import statistics
 import tempfile
 import time
 from contextlib import ExitStack, closing
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -26,6 +28,7 @@ from benchmarks.contest.turns import Contender
 from benchmarks.contest.workloads import DPO, WORKLOADS
 from benchmarks.measure import ENVIRONMENT
 from lorakeet_trainer.messages import Assignment
+from lorakeet_trainer.training.fused.matmuls import matmul
 
 # TRL's fastest on two CPU cores.
 BEST = {
@@ -37,13 +40,13 @@ BEST = {
 
 
 def matmul_peak(device: str) -> float:
-    """FLOP/s of torch's own matmul on large squares, at best."""
+    """FLOP/s of torch's matmuls on large squares, at best."""
     size, dtype = (8192, torch.bfloat16) if device == "cuda" else (2048, torch.float32)
     square, result = (torch.randn(size, size, dtype=dtype, device=device) for _ in range(2))
     times = []
-    for _ in range(8):
+    for multiply in [partial(torch.mm, out=result), matmul] * 8:
         started = time.perf_counter()
-        torch.mm(square, square, out=result)[0, 0].item()
+        multiply(square, square)[0, 0].item()
         times.append(time.perf_counter() - started)
     return 2 * size**3 / min(times)
 
@@ -64,8 +67,9 @@ def report(workload: str, assignment: Assignment, rows: list[dict], ours: Conten
     steps, timed = len(ours.steps) - 1, rows[len(rows) // len(ours.steps) :]
     tokens = sum(len(row["labels"]) for row in timed) / steps
     labels = sum(label != -100 for row in timed for label in row["labels"]) / steps
-    for step in ours.steps:  # Each gets its share of the reference pass, which TRL makes within its steps.
-        step["seconds"] += step["ahead"] * step["tokens"] / sum(each["tokens"] for each in ours.steps)
+    for side in (ours, *peers):  # Each step gets its share of the reference pass, which TRL makes within its steps.
+        for step in side.steps:
+            step["seconds"] += step.get("ahead", 0) * step["tokens"] / sum(each["tokens"] for each in side.steps)
     print(f"\n{workload}: {tokens:,.0f} tokens a step, {labels:,.0f} labelled, {steps} steps timed")
     print(
         f"{'':20}{'s/step':>8}{'peak GB':>9}{'computed':>10}{'first loss':>12}{'last loss':>11}{'time':>8}{'memory':>8}"
@@ -113,6 +117,8 @@ def main() -> None:
                 stack.enter_context(closing(start_trl(peer, assignment, folder / "trl.json")))
                 for peer in arguments.peer or ["default", BEST[workload]]
             ]
+            if arguments.device == "cpu":
+                peers.insert(0, stack.enter_context(closing(start_lorakeet(assignment, onednn=False))))
             for each in (ours, *peers):
                 each.hear()
             for _ in range(arguments.steps):

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+from importlib.util import find_spec
 from pathlib import Path
 
 import torch
@@ -38,12 +39,11 @@ def prepare(arguments: argparse.Namespace, rows: list[dict], changes: dict, fold
     return stage(order, open_run_folder(order, order.run_id), folder / "staged", print, first_node=True).assignment
 
 
-def start_lorakeet(assignment: Assignment) -> Contender:
+def start_lorakeet(assignment: Assignment, *, onednn: bool = True) -> Contender:
     environment = rank_environment(Layout(1, 1, 0, LOOPBACK, 0, usable_cores()), assignment.plan.device, free_port())
-    settings = {"assignment": assignment.dump().decode(), "device": assignment.plan.device}
-    return Contender(
-        "Lorakeet", "benchmarks.contest.lorakeet_side", settings, environment | {"RANK": "0", "LOCAL_RANK": "0"}
-    )
+    settings = {"assignment": assignment.dump().decode(), "device": assignment.plan.device, "onednn": onednn}
+    name = "Lorakeet" if onednn else "Lorakeet, no oneDNN"
+    return Contender(name, "benchmarks.contest.lorakeet_side", settings, environment | {"RANK": "0", "LOCAL_RANK": "0"})
 
 
 def write_rows(assignment: Assignment, path: Path) -> list[dict]:
@@ -80,7 +80,8 @@ def start_trl(peer: str, assignment: Assignment, rows: Path) -> Contender:
             "padding_free": layout == "flat",
             "use_liger_kernel": device == "cuda",
         }
-        loading = {"attn_implementation": "flash_attention_2"} if device == "cuda" else {}
+        if device == "cuda" and find_spec("flash_attn"):
+            loading = {"attn_implementation": "flash_attention_2"}
     config |= {
         "per_device_train_batch_size": size,
         "gradient_accumulation_steps": spec.training.global_batch_size // size,
