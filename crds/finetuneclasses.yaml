@@ -88,8 +88,9 @@ spec:
                     x-kubernetes-validations:
                     - message: must be an amount of memory with its unit, such as 64Gi
                       rule: self.matches(r'^([1-9][0-9]*(\.[0-9]+)?[MGT]i?)$')
-                    description: 'One GPU''s memory, such as 80Gi. Preflight then chooses the fastest settings that
-                      fit, and refuses a job that cannot. Left out: careful settings, and no such check.'
+                    description: One GPU's memory, such as 80Gi. Preflight then chooses the ZeRO stage, and refuses
+                      a job that cannot fit. With or without it, the ranks fit the other settings to the memory
+                      that they find free.
                 type: object
                 description: The cluster's GPUs.
               output:

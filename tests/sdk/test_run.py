@@ -183,3 +183,10 @@ def test_ctrl_c_saves_and_the_same_command_resumes_even_if_memory_then_runs_out(
     assert (status["attempts"], status["plan"]["microBatchTokens"]) == (2, budget)
     assert f"microBatchTokens {budget}" in status["warnings"][0]
     assert status["evaluation"][0]["after"] == pytest.approx(finished[2]["evaluation"][0]["after"], rel=1e-4)
+
+
+@pytest.mark.long
+def test_a_compiler_that_fails_in_training_is_a_warning_and_changes_no_result(finished, tiny_model, tmp_path):
+    status, _ = run_cli(tmp_path, local_spec(tmp_path, tiny_model), env=faulty("compiler 0 2"))
+    assert "torch.compile does not work here" in status["warnings"][-1]
+    assert status["evaluation"][0]["after"] == pytest.approx(finished[2]["evaluation"][0]["after"], rel=1e-4)

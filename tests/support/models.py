@@ -33,6 +33,7 @@ ARCHITECTURES = {
     "gemma3_text": _DENSE | _WINDOW,
     "gemma4_text": _DENSE | _WINDOW | {"global_head_dim": 264, "vocab_size_per_layer_input": VOCABULARY},
     "granite": _DENSE | {"logits_scaling": 4.0, "attention_bias": True, "mlp_bias": True},
+    "hrm_text": _DENSE | {"head_dim": 8},  # It runs its layers several times.
     "phi": _DENSE,
     "phi3": _DENSE,
     "falcon": _SIZES | {"alibi": True, "multi_query": False},

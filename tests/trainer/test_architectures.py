@@ -120,7 +120,10 @@ def test_a_newer_flash_implementation_that_fails_is_switched_off_again(monkeypat
     registry = torch.nn.attention._registry
     monkeypatch.setitem(registry._FLASH_ATTENTION_IMPLS, "FA4", lambda: SimpleNamespace(remove=lambda: None))
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
+    selection.activate_newer_flash.cache_clear()
     selection.activate_newer_flash(CPU.device)  # FA3 is not installed.
+    with selection.without_newer_flash():
+        assert registry.current_flash_attention_impl() is None
     assert registry.current_flash_attention_impl() == "FA4"
 
     def backward(*tensors, **options):
@@ -129,6 +132,8 @@ def test_a_newer_flash_implementation_that_fails_is_switched_off_again(monkeypat
 
     with flash_reference.on_cpu(backward):
         assert_plain_step(tuned("llama"), "flash", warning="FlashAttention 2, since FA4 gave a wrong gradient")
+    selection.activate_newer_flash(CPU.device)
+    assert registry.current_flash_attention_impl() is None
 
 
 def probed(model, dtype):

@@ -113,6 +113,7 @@ def held(tmp_path_factory):
     return {name: (torch.load(file.with_suffix(".pt")), memory) for name, (file, memory) in cases.items()}
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("case", CASES)
 def test_the_estimate_is_within_15_percent_of_the_tensors_that_a_rank_holds(held, case):
     real, memory = held[case]
@@ -259,24 +260,46 @@ def tiny_scorer():
     return scorer
 
 
-@pytest.mark.parametrize(
-    ("free", "named", "after_error", "checkpointing"),
-    [(900, None, False, False), (40, None, False, True), (900, 40, False, True), (900, None, True, True)],
-)
-def test_a_rank_fits_the_plan_to_the_memory_that_it_finds(free, named, after_error, checkpointing, monkeypatch):
-    spec = spec_of(runtime={"precision": "fp32"})
-    record = record_of(tiny_config(**SMALL), spec, 1000)
-    careful = make_plan(spec, record, None)
-    assignment = Assignment.model_construct(
-        spec=spec, sizes=record.sizes(spec), gpu_bytes=named and GIB + (named << 20)
-    )
-    monkeypatch.setattr(memory_use, "device_bytes", lambda _: GIB + (free << 20))
+@pytest.fixture
+def refitted(monkeypatch):
+    """Preflight's plan for GPUs of no known size, and a rank's. Sizes are in MiB, beyond what is reserved."""
     monkeypatch.setattr(memory_use.dist, "all_reduce", lambda *_: None)
     monkeypatch.setattr(Group, "from_first", lambda _, value: value)
-    careful = careful.but(memory=None) if after_error else careful
-    plan = memory_use.refit(careful, assignment, tiny_scorer(), Group(0, 1, torch.device("cpu")))
+
+    def run(free, named=None, scorer=None, longest=1000, **changes):
+        spec = spec_of(runtime={"precision": "fp32"})
+        record = record_of(tiny_config(**SMALL), spec, longest)
+        careful, gpu_bytes = make_plan(spec, record, None).but(**changes), named and GIB + (named << 20)
+        assignment = Assignment.model_construct(spec=spec, sizes=record.sizes(spec), gpu_bytes=gpu_bytes)
+        monkeypatch.setattr(memory_use, "device_bytes", lambda _: GIB + (free << 20))
+        return careful, memory_use.refit(careful, assignment, scorer or tiny_scorer(), Group(0, 1, torch.device("cpu")))
+
+    return run
+
+
+@pytest.mark.parametrize(("free", "named", "checkpointing"), [(900, None, False), (40, None, True), (900, 40, True)])
+def test_a_rank_fits_the_plan_to_the_memory_that_it_finds(refitted, free, named, checkpointing):
+    careful, plan = refitted(free, named)
     assert (careful.gradient_checkpointing, plan.gradient_checkpointing) == (True, checkpointing)
-    assert plan == careful if after_error else plan.memory.total <= min(free, named or free) << 20
+    assert plan.memory.total <= min(free, named or free) << 20
+
+
+def test_a_plan_that_follows_an_out_of_memory_error_stands(refitted):
+    careful, plan = refitted(900, memory=None)
+    assert plan == careful
+
+
+def test_a_rank_that_offloads_raises_the_next_pods_request(refitted):
+    careful, plan = refitted(40, longest=1 << 15)
+    assert (careful.offload_activations, plan.offload_activations) == (None, True)
+    assert plan.host_memory_bytes - careful.host_memory_bytes == 4 * (1 << 15) * 128 * 4
+
+
+def test_a_rank_that_cannot_measure_a_layer_plans_with_preflights_sizes(refitted):
+    scorer = tiny_scorer()
+    for layer in scorer.base.model.layers:
+        layer.register_forward_pre_hook(lambda _, x, named: ((), named | {"hidden_states": x[0]}), with_kwargs=True)
+    assert not refitted(900, scorer=scorer)[1].gradient_checkpointing
 
 
 def test_offloaded_inputs_leave_the_device(llama, monkeypatch):

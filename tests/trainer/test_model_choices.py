@@ -89,8 +89,8 @@ def test_mxfp4_and_what_vllm_refuses_are_warned_of(tmp_path):
     first, second = preflight(tmp_path, base, method={"lora": {"dora": True}}).warnings
     assert "vLLM refuses an adapter with dora" in first
     assert "unpacked to 16 bits" in second
-    with pytest.raises(JobError, match=r"unpack whole under ZeRO-3\. Use a bf16 copy"):
-        preflight(tmp_path, base, runtime={"zeroStage": 3})
+    with pytest.raises(JobError, match=r"load it whole under ZeRO-3.* a bf16 copy"):
+        preflight(tmp_path, base, method={"lora": {"dora": True}}, runtime={"zeroStage": 3})  # The same run.
 
 
 def test_an_adapter_for_another_base_is_refused(tmp_path, tiny_model):

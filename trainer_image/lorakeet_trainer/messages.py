@@ -81,6 +81,11 @@ class Started(Record):
     warnings: list[str]
 
 
+class Warned(Record):
+    event: Literal["warned"] = "warned"
+    message: str
+
+
 class Measured(Record):
     event: Literal["measured"] = "measured"
     step: int
@@ -125,5 +130,5 @@ class Failed(Record):
     ending: Ending
 
 
-RankEvent = Alive | Started | Measured | Stepped | Computed | Saved | Failed
+RankEvent = Alive | Started | Warned | Measured | Stepped | Computed | Saved | Failed
 rank_events: TypeAdapter[RankEvent] = TypeAdapter(Annotated[RankEvent, Field(discriminator="event")])

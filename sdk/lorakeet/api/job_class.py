@@ -46,8 +46,8 @@ class Gpu(Strict):
     resource_name: str = Field(default="nvidia.com/gpu", min_length=1, max_length=253)
     """The extended resource that stands for one GPU."""
     memory: Bytes | None = None
-    """One GPU's memory, such as 80Gi. Preflight then chooses the fastest settings that fit, and refuses a job
-    that cannot. Left out: careful settings, and no such check."""
+    """One GPU's memory, such as 80Gi. Preflight then chooses the ZeRO stage, and refuses a job that cannot fit.
+    With or without it, the ranks fit the other settings to the memory that they find free."""
 
 
 class DefaultOutput(Strict):

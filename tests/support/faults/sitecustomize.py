@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 import time
 
 if "RANK" in os.environ and "FAULT" in os.environ:
@@ -18,6 +19,9 @@ if "RANK" in os.environ and "FAULT" in os.environ:
         passes += len(output) > 0  # Not the idle pass that a resume makes.
         if kind == "memory" and len(arguments[0].ids) > int(number):
             raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
+        if kind == "compiler" and passes == int(number):  # The machine has none.
+            sys.modules["lorakeet_trainer.training.fused.compiling"].DEVICES.add("cpu")
+            torch.compile = None
         if kind == "stall" and passes == int(number):
             time.sleep(3600)
         return output * torch.nan if kind == "nan" and passes == int(number) else None

@@ -25,6 +25,7 @@ from lorakeet_trainer.planning.memory import estimate
 from lorakeet_trainer.planning.sizes import Sizes
 from lorakeet_trainer.runs.identity import resolve
 from lorakeet_trainer.training.assembly import Assembly, MakeOptimizer, assemble
+from lorakeet_trainer.training.attention.selection import activate_newer_flash, deactivate_newer_flash
 from lorakeet_trainer.training.engine import adamw
 from lorakeet_trainer.training.group import Group
 from lorakeet_trainer.training.loading import DTYPES
@@ -45,6 +46,11 @@ _TINY = (128, 256, 2, 4, 2, 64, VOCABULARY)
 def _config(family: str, sizes: Any, **others: Any) -> Any:
     tokens = {"bos_token_id": None, "eos_token_id": 0, "pad_token_id": None, "max_position_embeddings": 1 << 17}
     return AutoConfig.for_model(family, **dict(zip(_NAMES, sizes, strict=True)) | tokens | others)
+
+
+def _as_in_a_new_process() -> None:
+    deactivate_newer_flash()
+    activate_newer_flash.cache_clear()
 
 
 def tokenizer() -> Any:
@@ -121,6 +127,7 @@ class Machine:
     def large_trainer(self, shape: str) -> Trainer:
         """With the plan that a rank fits to this GPU. It is made once."""
         if shape not in self._large:
+            _as_in_a_new_process()
             self.large_config(shape).save_pretrained(folder := self.folder / shape)
             assignment = self.assignment(folder, random_rows([self.row_tokens] * 4), measured=True)
             parts = assemble(
@@ -130,6 +137,7 @@ class Machine:
         return self._large[shape]
 
     def trainer(self, assignment: Assignment, optimizer: MakeOptimizer = adamw) -> Trainer:
+        _as_in_a_new_process()
         parts = assemble(assignment, TokenSet.open(assignment.tokens), self.group, optimizer)
         return Trainer(parts, assignment, self.group)
 

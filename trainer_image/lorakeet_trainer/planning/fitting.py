@@ -11,7 +11,7 @@ from lorakeet.api.spec_objective import ON_PAIRS
 from lorakeet_trainer.planning.memory import MOST_TOKENS, checkpointed_layers, estimate
 from lorakeet_trainer.planning.sizes import Sizes
 
-UNPACKED_COPY = "a bf16 copy of the model, saved from transformers with Mxfp4Config(dequantize=True)"
+_UNPACKED_COPY = "a bf16 copy of the model (for MXFP4, load it with Mxfp4Config(dequantize=True) and save it)"
 # For CUDA's context and NCCL's buffers, and for the gaps in the allocator's blocks.
 _RESERVED_BYTES, _USABLE_SHARE = 1 << 30, 0.9
 # Rough costs, which only rank the plans: a stage's traffic, passes computed again, copies, and a micro-batch's launch.
@@ -63,9 +63,11 @@ def _candidates(spec: Spec, sizes: Sizes, plan: Plan, room: float) -> Iterator[P
     """Each with as many tokens as fit, or else as few as can be."""
     asked, longest = spec.runtime.micro_batch_tokens, sizes.longest
     most = min(max(MOST_TOKENS, 2 * longest), rank_tokens(spec, sizes, plan.ranks))
-    counts = [asked] if asked else range(longest, max(most, longest) + 1)
     for stage in _stages(spec, sizes, plan.ranks):
+        counts = [asked] if asked else range(longest, max(most, longest) + 1)
         for way in _ways(spec, sizes, plan.but(zero_stage=stage)):
+            if way.offload_activations:  # More tokens would take more pinned host memory, and be no faster.
+                counts = counts[:1]
             fitting = bisect_right(
                 counts, room, key=lambda tokens, way=way: _needs(spec, sizes, way.but(micro_batch_tokens=tokens))
             )
@@ -97,8 +99,15 @@ def fit(spec: Spec, sizes: Sizes, plan: Plan, room: float | None) -> Plan:
     return plan.but(memory=estimate(spec, plan, sizes))
 
 
+def cannot_shard(spec: Spec) -> JobError:
+    problem = f"{spec.model.uri} is stored quantised, and every rank would load it whole under ZeRO-3."
+    return JobError(Reason.INVALID_MODEL, f"{problem} Set runtime.zeroStage to 2 or less, or use {_UNPACKED_COPY}.")
+
+
 def check_fit(spec: Spec, sizes: Sizes, plan: Plan, gpu_bytes: int | None) -> list[str]:
     """Raises if the tensors alone are too much. Returns a warning if they leave too little over."""
+    if plan.zero_stage == 3 and (sizes.model.stored_quantised or not sizes.model.shardable):
+        raise cannot_shard(spec)
     if gpu_bytes is None or plan.device != "cuda":
         return []
     # A budget that no step can fill costs nothing.
@@ -130,7 +139,7 @@ def _remedies(spec: Spec, sizes: Sizes, plan: Plan, room: float) -> Iterator[str
     if ranks := enough_ranks(sizes, plan.ranks + 1):
         yield f"{ranks} GPUs"
     elif not model.shardable and (ranks := enough_ranks(sizes.but(model=model.but(shardable=True)), plan.ranks)):
-        yield f"{ranks} GPUs and {UNPACKED_COPY}"
+        yield f"{ranks} GPUs and {_UNPACKED_COPY}"
     quantised = free.but(model=spec.model.but(quantization="nf4"))
     if spec.method.type == "lora" and model.shardable and not spec.needs_whole_weights and fits(quantised):
         yield "model.quantization: nf4"

@@ -60,7 +60,8 @@ def _from_shapes(model: Any, spec: Spec) -> Footprint:
     adapters: list[Any] = [each for each in layer.modules() if isinstance(each, LoraLayer)]
     linear: list[Any] = [each for one in layers for each in one.modules() if type(each) in (nn.Linear, Conv1D)]
     frozen = [each.weight.numel() for each in linear if not each.weight.requires_grad]
-    kept = sum(sum(each.weight.shape) for each in linear) // len(layers) + 2 * width
+    own = [each.weight for name, each in layer.named_modules() if each in linear and "lora_" not in name]
+    kept = sum(sum(each.shape) for each in own) + 2 * width
     stored = stored_format(base.config)
     quantised = stored not in (None, "mxfp4")
     return Footprint(

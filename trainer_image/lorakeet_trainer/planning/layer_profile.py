@@ -59,11 +59,12 @@ def profile_layers(scorer: Scorer, device: torch.device) -> list[LayerProfile]:
 
     row = Sequence(np.arange(TOKENS + 1, dtype=np.uint32) % 16, np.ones(TOKENS + 1, np.uint8))
     with torch.no_grad(), eager(), ExitStack() as stack:
+        stack.callback(scorer.fusion.tile, None)
+        if scorer.fusion.adapters:
+            stack.callback(scorer.fusion.adapters.discard_gradients)
         for layer in kinds:
             stack.enter_context(patch.object(layer, "forward", partial(run, layer, layer.forward)))
         scorer.hidden_states(flatten([row], device, scorer.attention))
-    if scorer.fusion.adapters:
-        scorer.fusion.adapters.discard_gradients()
     return [profiles[kinds[layer]] for layer in layers]
 
 
@@ -91,7 +92,6 @@ def _profile(scorer: Scorer, layer: nn.Module, forward: Callable[[Tensor], Any],
                 start, grad_output = get_gradient_edge(output), torch.zeros_like(output)
                 del output
                 torch.autograd.grad([start], [x, *trained], [grad_output], allow_unused=True)
-        scorer.fusion.tile(None)
         return kept, live.peak
 
     with torch.no_grad():

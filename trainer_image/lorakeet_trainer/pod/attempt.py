@@ -15,7 +15,7 @@ from lorakeet.api.order import Order
 from lorakeet.api.reasons import JobError, Kind, Reason
 from lorakeet.storage.retry import patiently
 from lorakeet_trainer.endings import ending, ending_of
-from lorakeet_trainer.messages import Alive, Computed, Failed, Measured, RankEvent, Saved, Started, Stepped
+from lorakeet_trainer.messages import Alive, Computed, Failed, Measured, RankEvent, Saved, Started, Stepped, Warned
 from lorakeet_trainer.pod.feeds import Feed, close_feeds
 from lorakeet_trainer.pod.keeper import Keeper
 from lorakeet_trainer.pod.progress import History
@@ -167,7 +167,7 @@ class Attempt:
         before, after = (self._measured.get(each, Measurement()) for each in (0, step or -1))
         return Measurements(before=before, after=after)
 
-    def _record(self, event: Alive | Started | Measured | Stepped | Computed | Saved) -> None:
+    def _record(self, event: Alive | Started | Warned | Measured | Stepped | Computed | Saved) -> None:
         match event:
             case Alive():
                 self._watchdog.hear(event.rank, training=event.training)
@@ -176,6 +176,8 @@ class Attempt:
                 self._reporter.update(plan=event.plan, progress=self._history.progress())
                 for warning in event.warnings:
                     self._reporter.warn(warning)
+            case Warned():
+                self._reporter.warn(event.message)
             case Measured():
                 self._measured[event.step] = event.measurement
                 self._history.annotate(event.step, validation=event.measurement.scores)

@@ -13,7 +13,6 @@ from lorakeet_trainer.data.tokens import TokenSet
 from lorakeet_trainer.messages import Assignment
 from lorakeet_trainer.training.companions import Companions, frozen_scorer, load_reward_model, twin
 from lorakeet_trainer.training.engine import Engine, adamw, connect_deepspeed
-from lorakeet_trainer.training.fused import compiling
 from lorakeet_trainer.training.fused.fitting import fuse
 from lorakeet_trainer.training.group import Group
 from lorakeet_trainer.training.loading import DTYPES, load_base, sharding, slow_kernel_warnings
@@ -78,7 +77,7 @@ def assemble(
         companions = Companions(_as_it_begins(reference, scorer, plan, group), judge, pad_id)
         for each in (companions.reference, judge):
             each.fusion.tile(plan.mlp_tile_tokens)
-    return Assembly(scorer, engine, files, plan, warnings + compiling.WARNINGS, companions)
+    return Assembly(scorer, engine, files, plan, warnings, companions)
 
 
 def _first_head(assignment: Assignment, width: int, of_reward_model: Head | None) -> Head | None:

@@ -11,6 +11,7 @@ from lorakeet.api.plan import Plan
 from lorakeet.api.spec import Spec
 from lorakeet_trainer.messages import Assignment
 from lorakeet_trainer.runs.checkpoints import ADAPTER_CONFIG
+from lorakeet_trainer.training.attention.selection import without_newer_flash
 from lorakeet_trainer.training.fused.fitting import fuse
 from lorakeet_trainer.training.loading import DTYPES, load_base
 from lorakeet_trainer.training.lora import adapter_tensors, existing_adapter, saved_names
@@ -67,5 +68,6 @@ def load_reward_model(untouched: Any, assignment: Assignment, plan: Plan, device
 
 def frozen_scorer(model: Any, plan: Plan, device: torch.device, *, logits: bool) -> Scorer:
     scorer = Scorer(model.requires_grad_(False), DTYPES[plan.precision], logits=logits).eval()
-    scorer.fusion = fuse(scorer.base, scorer.dtype, device, sharded=False)
+    with without_newer_flash():
+        scorer.fusion = fuse(scorer.base, scorer.dtype, device, sharded=False)
     return scorer

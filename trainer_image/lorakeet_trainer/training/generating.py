@@ -10,6 +10,7 @@ import torch.distributed as dist
 from transformers import GenerationConfig, LogitsProcessorList
 
 from lorakeet_trainer.data.answers import Answer
+from lorakeet_trainer.training.attention.selection import without_newer_flash
 from lorakeet_trainer.training.group import Group
 from lorakeet_trainer.training.scorer import Scorer
 
@@ -55,7 +56,7 @@ def _ready_to_generate(scorer: Scorer) -> Iterator[None]:
     scorer.fusion.begin_pass()
     base.generation_config = GenerationConfig()  # The model's own may sample, or penalise repeats.
     try:
-        with scorer.autocast():
+        with scorer.autocast(), without_newer_flash():
             yield
     finally:
         base.generation_config = settings

@@ -15,8 +15,9 @@ from lorakeet.api.plan import Plan
 from lorakeet.api.reasons import JobError, Reason
 from lorakeet.api.spec import Spec
 from lorakeet_trainer.endings import trouble_of
+from lorakeet_trainer.planning.fitting import cannot_shard
 from lorakeet_trainer.training.engine import zero_settings
-from lorakeet_trainer.training.quantising import quantise_weights_only, quantization_options
+from lorakeet_trainer.training.quantising import quantise_weights_only, quantization_options, stored_format
 from lorakeet_trainer.training.structure import output_head
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -43,6 +44,8 @@ def load_base(folder: Path, spec: Spec, plan: Plan, device: torch.device, *, sco
     config = AutoConfig.from_pretrained(folder, trust_remote_code=trust)
     _silence(config.get_text_config())
     sharded = plan.zero_stage == 3
+    if sharded and stored_format(config):  # Preflight cannot tell from an older run.json.
+        raise cannot_shard(spec)
     try:
         model, loading = AutoModelForCausalLM.from_pretrained(
             folder,

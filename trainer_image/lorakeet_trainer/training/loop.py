@@ -9,10 +9,11 @@ import torch
 
 from lorakeet.api.spec_evaluation import gain
 from lorakeet_trainer.data.tokens import TokenSet
-from lorakeet_trainer.messages import Assignment, Measured, RankEvent, Resume, Started, Stepped
+from lorakeet_trainer.messages import Assignment, Measured, RankEvent, Resume, Started, Stepped, Warned
 from lorakeet_trainer.schedule import learning_rate, measuring_interval
 from lorakeet_trainer.training.assembly import assemble
 from lorakeet_trainer.training.evaluating import Evaluator
+from lorakeet_trainer.training.fused import compiling
 from lorakeet_trainer.training.group import Group
 from lorakeet_trainer.training.link import Link
 from lorakeet_trainer.training.objectives.base import Objective
@@ -114,6 +115,8 @@ class Loop:
         if not math.isfinite(outcome.norm):
             raise diverged(step)
         self._saver.end_step()
+        while compiling.WARNINGS:
+            self._tell(Warned(message=compiling.WARNINGS.pop()))
         self._computed, self._given = self._computed + outcome.computed, self._given + outcome.tokens
         if self._group.rank == 0 and (step in (1, self._plan.total_steps) or step % _LOG_STEPS == 0):
             log.info(f"Step {step}: sharing prefixes has saved {1 - self._computed / self._given:.0%} of the tokens.")

@@ -1,5 +1,6 @@
 """Fits the plan to the memory that the GPUs really have free, and sets the model up to keep within it."""
 
+import logging
 from typing import Any
 
 import torch
@@ -7,13 +8,18 @@ import torch.distributed as dist
 
 from lorakeet.api.plan import Plan
 from lorakeet.api.reasons import JobError, Reason
+from lorakeet_trainer.endings import trouble_of
 from lorakeet_trainer.messages import Assignment
 from lorakeet_trainer.planning.fitting import fit, room_in
 from lorakeet_trainer.planning.footprint import with_profiles
 from lorakeet_trainer.planning.layer_profile import profile_layers
+from lorakeet_trainer.planning.memory import host_bytes
+from lorakeet_trainer.planning.sizes import Sizes
 from lorakeet_trainer.training.group import Group
 from lorakeet_trainer.training.scorer import Scorer
 from lorakeet_trainer.training.structure import decoder_layers, trained_layers
+
+log = logging.getLogger(__name__)
 
 
 def device_bytes(device: torch.device) -> int | None:
@@ -33,13 +39,26 @@ def refit(plan: Plan, assignment: Assignment, scorer: Scorer, group: Group) -> P
             raise JobError(Reason.INVALID_SPEC, "This model has no gradient checkpointing. Leave that setting out.")
         runtime = runtime.but(gradient_checkpointing=False)
         plan = plan.but(gradient_checkpointing=False, checkpointed_layers=None, offload_activations=None)
-    if not limits or sizes is None or plan.memory is None:
+    if not limits or sizes is None:
         return plan
-    if plan.zero_stage < 3:  # Preflight has no GPU, so it measured a recurrent layer's reference kernel, for one.
-        sizes = sizes.but(model=with_profiles(sizes.model, profile_layers(scorer, group.device), scorer.dtype))
-    least = torch.tensor(min(limits))
-    dist.all_reduce(least, dist.ReduceOp.MIN, group.side)
-    return group.from_first(fit(spec.but(runtime=runtime), sizes, plan, room_in(int(least))))
+    if plan.memory:
+        sizes = _as_measured_here(sizes, scorer, group.device) if plan.zero_stage < 3 else sizes
+        least = torch.tensor(min(limits))
+        dist.all_reduce(least, dist.ReduceOp.MIN, group.side)
+        plan = group.from_first(fit(spec.but(runtime=runtime), sizes, plan, room_in(int(least))))
+    # This pod's request stands, but the next attempt's must cover what has been offloaded since preflight.
+    return plan.but(host_memory_bytes=max(plan.host_memory_bytes or 0, host_bytes(spec, plan, sizes)))
+
+
+def _as_measured_here(sizes: Sizes, scorer: Scorer, device: torch.device) -> Sizes:
+    """Preflight has no GPU, so for a recurrent layer it measured the reference kernel, which keeps far more."""
+    try:
+        return sizes.but(model=with_profiles(sizes.model, profile_layers(scorer, device), scorer.dtype))
+    except Exception as error:  # A model's own code may call its layers in any way.
+        if trouble_of(error):
+            raise
+        log.warning("The memory plan keeps preflight's sizes, since a layer cannot be measured: %.200r", error)
+        return sizes
 
 
 def apply_plan(plan: Plan, scorer: Scorer) -> None:

@@ -13,7 +13,13 @@ from lorakeet.api.spec_hardware import Attention
 from lorakeet_trainer.data.tokens import Sequence
 from lorakeet_trainer.endings import trouble_of
 from lorakeet_trainer.training.attention.kernels import UnfitError
-from lorakeet_trainer.training.attention.selection import KernelSelector, activate_newer_flash, flash_objection
+from lorakeet_trainer.training.attention.selection import (
+    KernelSelector,
+    activate_newer_flash,
+    deactivate_newer_flash,
+    flash_objection,
+    without_newer_flash,
+)
 from lorakeet_trainer.training.batches import flatten
 from lorakeet_trainer.training.group import Group
 from lorakeet_trainer.training.head import LogitShape
@@ -29,27 +35,26 @@ def choose_attention(
     no_flash = flash_objection(group.device, scorer.dtype)
     if wanted == "flash" and no_flash:
         raise JobError(Reason.INVALID_SPEC, f"runtime.attention: flash does not fit: {no_flash}. Leave it out.")
-    if wanted in (None, "flash") and not no_flash and group.device.type == "cuda":
-        activate_newer_flash(group.device)
 
     ids = np.resize(sample.ids, 24)
     rows = _labelled(ids[:12], ids[:4:-1], np.concatenate([ids[:5], ids[:14:-1]]), ids[:9])
     scorer.use("padded")
-    expected, logits = scorer.hidden_states(flatten(rows, group.device, "padded"))
-    _check_head(scorer, expected[0], logits)
-    if wanted == "padded":
-        return []
+    with without_newer_flash():
+        expected, logits = scorer.hidden_states(flatten(rows, group.device, "padded"))
+        _check_head(scorer, expected[0], logits)
+        if wanted == "padded":
+            return []
+        # Padded rows cannot affect each other, but a change of experts can change how the others' sums are rounded.
+        rounding = max(3 * _leak(scorer, ids, group.device), 1e-4 if scorer.dtype == torch.float32 else 0.02)
 
-    # Padded rows cannot affect each other, but a change of experts can change how the others' sums are rounded.
-    rounding = max(3 * _leak(scorer, ids, group.device), 1e-4 if scorer.dtype == torch.float32 else 0.02)
+    if wanted != "sdpa" and not no_flash and group.device.type == "cuda":
+        activate_newer_flash(group.device)
     scorer.selector = KernelSelector(flash=wanted != "sdpa")
     scorer.use("sdpa")
     objection = _objection(scorer, rows, expected, longest)
     # Every rank makes the same passes, as ZeRO-3 needs.
     if not _on_any_rank(objection, group) and _leak(scorer, ids, group.device) > rounding:
         objection = "rows in a flat batch affect each other"
-    if not objection and wanted == "flash" and not scorer.selector.uses_flash:
-        objection = " ".join(scorer.selector.warnings).rstrip(".")
     if not _on_any_rank(objection, group):
         scorer.use("flash" if scorer.selector.uses_flash else "sdpa")
         return scorer.selector.warnings
@@ -57,6 +62,7 @@ def choose_attention(
     if wanted:
         raise JobError(Reason.INVALID_SPEC, f"runtime.attention: {wanted} does not fit: {objection}. Leave it out.")
     scorer.use("padded")
+    deactivate_newer_flash()
     return [f"This model trains on padded batches, which is slower: {objection}."]
 
 

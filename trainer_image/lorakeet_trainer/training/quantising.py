@@ -10,7 +10,6 @@ from transformers.pytorch_utils import Conv1D
 
 from lorakeet.api.reasons import JobError, Reason
 from lorakeet.api.spec import Spec
-from lorakeet_trainer.planning.fitting import UNPACKED_COPY
 from lorakeet_trainer.training.fused.frozen import frozen_linear
 from lorakeet_trainer.training.structure import linear_layers
 
@@ -32,8 +31,6 @@ def check_stored_format(config: Any, spec: Spec) -> list[str]:
     if spec.model.quantization != "none":
         raise refusal("so it cannot be quantised again. Remove model.quantization")
     if stored == "mxfp4":
-        if spec.runtime.zero_stage == 3:
-            raise refusal(f"which every rank would unpack whole under ZeRO-3. Use {UNPACKED_COPY}")
         return [f"{name} is stored as MXFP4, which has no gradients, so it is unpacked to 16 bits for training."]
     if stored not in ("bitsandbytes", "gptq", "awq"):
         raise refusal("which cannot be trained. Use the model that it was made from, with model.quantization: nf4")

@@ -2,6 +2,9 @@
 
 import importlib.util
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -42,15 +45,36 @@ def flash_objection(device: torch.device, dtype: torch.dtype) -> str | None:
     return "flash attention needs bf16 or fp16" if dtype == torch.float32 else None
 
 
+@cache
 def activate_newer_flash(device: torch.device) -> None:
-    """torch then sends its flash kernel's calls to FlashAttention 3 or 4, where that is installed."""
+    """torch then sends its flash kernel's calls to FlashAttention 3 or 4, where that is installed.
+
+    It is tried once, so that one which has failed a check stays off.
+    """
     for name in _NEWER_FLASH.get(torch.cuda.get_device_capability(device)[0], ()):
         try:
             sdpa.activate_flash_attention_impl(name)
-        except (ImportError, RuntimeError) as error:
+        except Exception as error:  # Not installed, or built for other libraries.
             log.debug("%s is not used: %s", name, error)
         else:
             return
+
+
+def deactivate_newer_flash() -> str | None:
+    if name := sdpa.current_flash_attention_impl():
+        sdpa.restore_flash_attention_impl()
+    return name
+
+
+@contextmanager
+def without_newer_flash() -> Iterator[None]:
+    """For the model's own attention. SDPA would go to the newer kernels too, by a path that we have not checked."""
+    name = deactivate_newer_flash()
+    try:
+        yield
+    finally:
+        if name:
+            sdpa.activate_flash_attention_impl(name)
 
 
 class KernelSelector:
@@ -72,8 +96,7 @@ class KernelSelector:
         kinds, reasons = self._candidates(shape, device)
         for kind in kinds:
             fault = kernel_fault(kind, shape, device)
-            if fault and kind is TorchFlashKernel and (newer := sdpa.current_flash_attention_impl()):
-                sdpa.restore_flash_attention_impl()
+            if fault and kind is TorchFlashKernel and (newer := deactivate_newer_flash()):
                 self.warnings.append(f"Attention uses FlashAttention 2, since {newer} {fault}.")
                 self.chosen.clear()  # They were checked on the other implementation.
                 fault = kernel_fault(kind, shape, device)
@@ -114,17 +137,18 @@ def kernel_fault(kind: type[Kernel[Any]], shape: LayerShape, device: torch.devic
     sizes = [(shape.heads, shape.query_size), (shape.key_heads, shape.query_size), (shape.key_heads, shape.value_size)]
     sizes.append((shape.heads, shape.value_size))
     generator = torch.Generator().manual_seed(0)
-    with torch.enable_grad(), torch.autocast(device.type, enabled=False):
+    apart = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda each: each)  # From a checkpointed layer.
+    with torch.enable_grad(), torch.autocast(device.type, enabled=False), apart:
         query, key, value, grad_output = (
             torch.randn(len(tree.ids), *size, generator=generator).to(device, shape.dtype).requires_grad_()
             for size in sizes
         )
         sinks = torch.linspace(0, 2, shape.heads, device=device) if shape.sinks else None
         expected = _reference(tree, kernel, query.float(), key.float(), value.float(), sinks)
-        wanted = [expected, *torch.autograd.grad(expected, (query, key, value), grad_output.float())]
+        wanted = [expected.detach(), *torch.autograd.grad(expected, (query, key, value), grad_output.float())]
         try:
             output = attend(query, key, value, kernel, sinks)
-            found = [output, *torch.autograd.grad(output, (query, key, value), grad_output)]
+            found = [output.detach(), *torch.autograd.grad(output, (query, key, value), grad_output)]
         except Exception as error:  # A build for another GPU or another torch can fail in any way.
             if trouble_of(error):
                 raise

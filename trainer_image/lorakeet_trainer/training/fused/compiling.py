@@ -36,7 +36,8 @@ def _normalised(argument: Any) -> Any:
         return argument
     tensor = argument.detach()  # Or parameters, views and tensors with a gradient would each be a variant.
     if tensor.dim() > 1:
-        torch._dynamo.mark_dynamic(tensor, 0, hint_override=_TYPICAL_TOKENS)
+        # Never less than the truth, which decides whether indices need 64 bits.
+        torch._dynamo.mark_dynamic(tensor, 0, hint_override=max(len(tensor), _TYPICAL_TOKENS))
     return tensor
 
 

@@ -4,7 +4,7 @@ import inspect
 import sys
 from collections import defaultdict
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, get_args
@@ -148,6 +148,18 @@ def _fit_tokenwise(mlp: Any, x: Tensor) -> TokenwiseMlp | None:
     return tokenwise
 
 
+def _final_mlp(model: Any, device: torch.device) -> Any:
+    """The last layer's, if nothing attends to its output. Some models run their layers several times."""
+    calls: list[Any] = []
+    with ExitStack() as hooks:
+        for mlp in dict.fromkeys(mlps(model)):
+            hooks.enter_context(mlp.register_forward_pre_hook(lambda module, _: calls.append(module)))
+        model(input_ids=torch.arange(4, device=device)[None], use_cache=False)
+    last = set(decoder_layers(model)[-1].children())
+    own = [each for each in calls if each in last]
+    return own[0] if len(own) == 1 and own[0] is calls[-1] else None
+
+
 @torch.no_grad()
 def fuse(model: Any, dtype: torch.dtype, device: torch.device, *, sharded: bool) -> Fusion:
     """Under ZeRO-3 a layer's weights exist only in its own call, so only norms and rotations are fused."""
@@ -163,6 +175,5 @@ def fuse(model: Any, dtype: torch.dtype, device: torch.device, *, sharded: bool)
             adapters = _fit_adapters(model, dtype, device)
             x = _noise(1, 4, model.get_input_embeddings().weight.shape[1], device=device).to(dtype)
             wrapped = {mlp: each for mlp in mlps(model) if (each := _fit_tokenwise(mlp, x))}
-    last = [each for mlp, each in wrapped.items() if mlp in decoder_layers(model)[-1].children()]
-    fused = len(last) == 1 and isinstance(last[0].forward, GatedMlp)
-    return Fusion(adapters, list(wrapped.values()), last[0] if fused else None)
+            last = wrapped.get(_final_mlp(model, device)) if adapters and wrapped else None
+    return Fusion(adapters, list(wrapped.values()), last if last and isinstance(last.forward, GatedMlp) else None)
