@@ -5,7 +5,7 @@ python -m benchmarks.training DATA [--workload NAME] [--peer NAME] [--steps 5] [
 DATA holds gsm8k/test.jsonl, banking77/train.csv, and for DPO orca-pairs/pairs.jsonl.
 A peer is `default`, or TRL with no checkpointing
 and N rows at a time: `padded-N`, or `flat-N` with no padding. With `+malloc` it gets the
-allocator settings of our own CPU ranks. On a CPU, Lorakeet also runs without oneDNN's matmuls,
+allocator settings of our own CPU ranks. On an AMD CPU, Lorakeet also runs without oneDNN's matmuls,
 which are a gain that no GPU has. The first step warms up, and is not timed.
 """
 
@@ -28,7 +28,7 @@ from benchmarks.contest.turns import Contender
 from benchmarks.contest.workloads import DPO, WORKLOADS
 from benchmarks.measure import ENVIRONMENT
 from lorakeet_trainer.messages import Assignment
-from lorakeet_trainer.training.fused.matmuls import matmul
+from lorakeet_trainer.training.fused.matmuls import PREFERS_ONEDNN, matmul
 
 # TRL's fastest on two CPU cores.
 BEST = {
@@ -117,7 +117,7 @@ def main() -> None:
                 stack.enter_context(closing(start_trl(peer, assignment, folder / "trl.json")))
                 for peer in arguments.peer or ["default", BEST[workload]]
             ]
-            if arguments.device == "cpu":
+            if arguments.device == "cpu" and PREFERS_ONEDNN:
                 peers.insert(0, stack.enter_context(closing(start_lorakeet(assignment, onednn=False))))
             for each in (ours, *peers):
                 each.hear()

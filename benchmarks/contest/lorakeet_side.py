@@ -10,13 +10,12 @@ from lorakeet_trainer.startup import start_process
 def main() -> None:
     turns = Turns()
     start_process()
-    import torch
-
     from lorakeet_trainer.messages import Assignment
+    from lorakeet_trainer.training.fused import matmuls
     from lorakeet_trainer.training.group import claim_device, join_group
     from lorakeet_trainer.training.loop import Loop
 
-    torch.backends.mkldnn.enabled = turns.settings["onednn"]
+    matmuls.PREFERS_ONEDNN &= turns.settings["onednn"]
     events = []
     link = SimpleNamespace(tell=events.append, beat=lambda: None)
     loop = Loop(Assignment.model_validate_json(turns.settings["assignment"]), join_group(claim_device(), None), link)

@@ -1,5 +1,7 @@
 """The fused layers' matmuls, launches and quantised weights."""
 
+from unittest import mock
+
 import pytest
 import torch
 from hypothesis import given
@@ -12,6 +14,7 @@ from lorakeet_trainer.training.fused import matmuls
 from lorakeet_trainer.training.quantising import quantise_weights_only, quantization_options
 
 
+@mock.patch.object(matmuls, "PREFERS_ONEDNN", True)
 @given(st.integers(0, 200), st.sampled_from([16, 300]), st.sampled_from([1.0, 0.5]), st.booleans(), st.booleans())
 def test_a_matmul_is_the_same_on_either_side_of_onednns_threshold(rows, inner, scale, has_bias, transposed):
     torch.manual_seed(rows)

@@ -87,7 +87,7 @@ def _adapter_use(record: RunRecord, on_hub: str | None, config: Json) -> tuple[s
     model = record.spec["model"]
     quantised = {
         "nf4": 'load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True',
-        "int8": "load_in_8bit=True, llm_int8_threshold=0.0",
+        "int8": "load_in_8bit=True",  # Stock bitsandbytes rounds inputs too, so it needs its outlier threshold.
     }.get(model["quantization"])
     arguments = [f'"{on_hub}", revision="{record.pins.model}"' if on_hub else '"path/to/base"']
     arguments += [f"quantization_config=BitsAndBytesConfig({quantised})"] * bool(quantised)

@@ -1,15 +1,16 @@
-"""Matrix products outside autograd. In fp32 on x86 they use oneDNN, which on AMD cores is up to twice MKL's speed."""
+"""Matrix products outside autograd."""
 
 import torch
 from torch import Tensor
 
-_HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+PREFERS_ONEDNN = torch.backends.mkldnn.is_available() and "AMD" in torch.cpu.get_capabilities()["cpu_name"]
+"""In fp32 it has up to twice MKL's speed on AMD cores, and is a tenth slower on Intel's."""
 _LEAST_PRODUCTS = 1 << 21  # oneDNN generates code for each new shape, which a small matmul does not repay.
 
 
 def _suits_onednn(left: Tensor, right: Tensor) -> bool:
     fits = left.is_cpu and left.dtype == torch.float32 and left.numel() * right.shape[1] >= _LEAST_PRODUCTS
-    return fits and _HAS_ONEDNN and bool(torch.backends.mkldnn.enabled)
+    return fits and PREFERS_ONEDNN
 
 
 def matmul(
