@@ -1041,7 +1041,8 @@ spec:
                     - padded
                     type: string
                     description: flash and sdpa compute what rows share once; padded uses the model's own attention.
-                      Defaults to the first of these that works, with the kernel chosen for each layer.
+                      Defaults to the first of these that works, with the kernel chosen for each layer. Under flash,
+                      a layer that no flash kernel takes falls back, with a warning.
                   microBatchTokens:
                     maximum: 16777216
                     minimum: 1
@@ -2043,7 +2044,7 @@ spec:
                     - totalParameters
                     - scratchBytes
                     type: object
-                    description: The plan since memory ran out.
+                    description: The plan since memory ran out, or since the ranks began to offload activations.
                 required:
                 - runHash
                 - attemptHash

@@ -35,6 +35,8 @@ def follow(seen: Observed, status: Status, now: datetime) -> Status:
     words = [pod.last_word for pod in seen.pods_of(work.name) if pod.last_word]
     for report in filter(None, [seen.report, *words]):
         status = absorb(status, report, seen.job.metadata)
+    if work.kind == "train" and ledger(status).checked and status.plan and status.plan.offload_activations:
+        status = note(status, smaller_plan=status.plan)  # A preflight that knows no GPU would request too little.
     if work.stop and not ledger(status).checked and not is_superseded(seen.job, status):
         status = status.but(result=None)  # It was judged by the old gates. The next preflight finds it again.
     if status.result:

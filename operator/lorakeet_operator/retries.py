@@ -64,8 +64,6 @@ def act_on(status: Status, cause: Ending, spec: Spec, now: datetime, *, training
         used = ledger(status).smaller_plan or status.plan
         if is_host_out_of_memory(cause, used):
             first = not (spec.resources.memory_per_node or is_host_out_of_memory(previous, used))
-            # The ranks raise it if they offload more than preflight planned.
-            used = used.but(host_memory_bytes=max(each.host_memory_bytes or 0 for each in (used, status.plan)))
             plan, advice = after_host_out_of_memory(used, may_request_more=first)
         else:
             plan, advice = after_out_of_memory(used, status.data.longest, spec.runtime)

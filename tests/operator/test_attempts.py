@@ -133,6 +133,15 @@ def requests_of(pod):
     return [pod["spec"]["containers"][0]["resources"]["requests"][name] for name in ("cpu", "memory")]
 
 
+def test_the_request_of_ranks_that_offload_outlasts_the_next_preflight(tenant):
+    tenant.apply()
+    offloading = CHECKED.plan.but(offload_activations=True, host_memory_bytes=41 << 30)
+    tenant.end(tenant.train()[0], failure(Reason.HUNG).but(plan=offloading))
+    tenant.status_when(retries=1)
+    tenant.pass_preflight()
+    assert requests_of(next_attempt(tenant, 2)[0])[1] == "41Gi"
+
+
 @pytest.mark.parametrize(
     ("settings", "expected"),
     [

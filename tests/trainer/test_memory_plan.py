@@ -191,6 +191,7 @@ def test_a_job_that_cannot_fit_is_told_what_would_and_that_is_true(llama):
 def test_the_estimate_for_llama_8b_is_near_torchtunes_figure(llama, quantization, published):
     runtime = {"gradientCheckpointing": True, "microBatchTokens": 4096}
     plan, _ = planned(llama["lora"], 80, runtime=runtime, model={"quantization": quantization})
+    print(f"{plan.memory.total / GIB:.1f} GiB")
     assert published < plan.memory.total / GIB < published + 2
 
 

@@ -95,4 +95,4 @@ class Ledger(Record):
     not_before: AwareDatetime | None = None
     """The end of a back-off."""
     smaller_plan: Plan | None = None
-    """The plan since memory ran out."""
+    """The plan since memory ran out, or since the ranks began to offload activations."""

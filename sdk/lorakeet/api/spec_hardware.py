@@ -92,7 +92,8 @@ class Runtime(Strict):
     Defaults to as few layers as the GPUs' free memory requires, and none on CPUs."""
     attention: NewAttempt[Attention | None] = None
     """flash and sdpa compute what rows share once; padded uses the model's own attention.
-    Defaults to the first of these that works, with the kernel chosen for each layer."""
+    Defaults to the first of these that works, with the kernel chosen for each layer.
+    Under flash, a layer that no flash kernel takes falls back, with a warning."""
     micro_batch_tokens: NewAttempt[int | None] = Field(default=None, ge=1, le=1 << 24)
     """The most tokens that a rank computes at once; a longer row goes alone. It changes speed and
     memory, not the result. Defaults to what fits the GPUs' free memory, and to 2048 on CPUs."""

@@ -72,7 +72,10 @@ def assemble(
     if ppo and reference and head:
         scorer.logit_shape = scorer.logit_shape.at_temperature(ppo.temperature)
         judge = frozen_scorer(reward, plan, group.device, logits=False)
-        choose_attention(judge, None, sample, longest + len(assignment.closing_ids), group)
+        slow = choose_attention(judge, None, sample, longest + len(assignment.closing_ids), group, first=False)
+        if slow := [f"The reward model: {each}" for each in slow if each not in warnings]:
+            warnings += slow
+            scorer.selector.chosen.clear()  # It may have switched off the implementation that these were checked on.
         pad_id = getattr(judge.config, "pad_token_id", None) if head.classifies else None
         companions = Companions(_as_it_begins(reference, scorer, plan, group), judge, pad_id)
         for each in (companions.reference, judge):

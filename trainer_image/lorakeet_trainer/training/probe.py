@@ -29,9 +29,9 @@ from lorakeet_trainer.training.scorer import Scorer
 
 @torch.no_grad()
 def choose_attention(
-    scorer: Scorer, wanted: Attention | None, sample: Sequence, longest: int, group: Group
+    scorer: Scorer, wanted: Attention | None, sample: Sequence, longest: int, group: Group, *, first: bool = True
 ) -> list[str]:
-    """Sets the scorer's attention, and returns warnings."""
+    """Sets the scorer's attention, and returns warnings. Only a process's `first` model switches FA3 or FA4 on."""
     no_flash = flash_objection(group.device, scorer.dtype)
     if wanted == "flash" and no_flash:
         raise JobError(Reason.INVALID_SPEC, f"runtime.attention: flash does not fit: {no_flash}. Leave it out.")
@@ -47,7 +47,7 @@ def choose_attention(
         # Padded rows cannot affect each other, but a change of experts can change how the others' sums are rounded.
         rounding = max(3 * _leak(scorer, ids, group.device), 1e-4 if scorer.dtype == torch.float32 else 0.02)
 
-    if wanted != "sdpa" and not no_flash and group.device.type == "cuda":
+    if first and wanted != "sdpa" and not no_flash and group.device.type == "cuda":
         activate_newer_flash(group.device)
     scorer.selector = KernelSelector(flash=wanted != "sdpa")
     scorer.use("sdpa")
