@@ -75,7 +75,8 @@ def test_a_job_on_a_claim_with_data_in_a_config_map_under_a_random_user_id(team,
 
 @own_cluster_only
 def test_four_gpus_are_asked_for_and_a_pod_that_finds_none_says_so(team, spec):
-    team.apply("four", merged(spec, {"resources": {"gpusPerNode": 4}}))
+    # By default four GPUs come with 32 GiB, which a test machine may lack.
+    team.apply("four", merged(spec, {"resources": {"gpusPerNode": 4, "memoryPerNode": "4Gi"}}))
 
     def offer(gpus):
         amounts = {"nvidia.com/gpu": str(gpus)}
@@ -89,6 +90,7 @@ def test_four_gpus_are_asked_for_and_a_pod_that_finds_none_says_so(team, spec):
     (pod,) = team.pods("four", "train")
     assert pod["spec"]["nodeName"] == "node"
     assert pod["spec"]["containers"][0]["resources"]["limits"]["nvidia.com/gpu"] == "4"
+    assert pod["spec"]["containers"][0]["resources"]["requests"]["cpu"] == "8"
     assert "--nproc-per-node=4" in pod["spec"]["containers"][0]["args"]
     assert (status["reason"], status["attempts"]) == ("GpuNotFound", 1)
     assert "promised 4 GPUs and finds 0" in status["message"]
