@@ -14,12 +14,21 @@ _THINK = re.compile(r"</?think>")
 Render = Callable[[list[Json]], str]
 
 
-def dropped(what: str) -> RowError:
-    return RowError(f"has {what}, which the chat template leaves out; set model.chatTemplate to one that prints it")
+def dropped(what: str, remedy: str | None = None) -> RowError:
+    remedy = remedy or "set model.chatTemplate to one that prints it"
+    return RowError(f"has {what}, which the chat template leaves out; {remedy}")
 
 
-def check_printed(messages: list[Json], index: int, text: str, render: Render, *, trained: bool) -> None:
-    """`text` is what `render` made of `messages`, or the part of it that must hold this one."""
+def check_printed(
+    messages: list[Json],
+    index: int,
+    text: str,
+    render: Render,
+    *,
+    trained: bool,
+    thinking_remedy: Callable[[], str | None] = lambda: None,
+) -> None:
+    """`text` is what `render` made of `messages`: a prompt, or the answer that is trained."""
     message = messages[index]
 
     def prints(**changes: object) -> bool:
@@ -35,7 +44,7 @@ def check_printed(messages: list[Json], index: int, text: str, render: Render, *
 
     reasoning = message.get(REASONING_KEYS[0])
     if trained and reasoning and not _appears(reasoning, text):
-        raise dropped(f"reasoning in message {index + 1}")
+        raise dropped(f"reasoning in message {index + 1}", thinking_remedy())
 
     calls = message.get("tool_calls", [])
     # A name can be in the text by chance, so the last call is changed to see whether it shows.

@@ -30,6 +30,8 @@ class Prepared:
     counts: DataCounts
     warnings: list[str]
     uses_template: bool
+    corrected: bool
+    """Whether semantics 1 gave other tokens."""
 
 
 def prepare(spec: Spec, data: FetchedData, vocabulary: Vocabulary, folder: Path) -> Prepared:
@@ -70,7 +72,7 @@ def prepare(spec: Spec, data: FetchedData, vocabulary: Vocabulary, folder: Path)
         truncated_rows=intake.truncated,
         longest=_longest(spec, tokens),
     )
-    return Prepared(tokens, counts, [shorten(each) for each in warnings], intake.conversations > 0)
+    return Prepared(tokens, counts, [shorten(each) for each in warnings], intake.conversations > 0, intake.corrected)
 
 
 def _longest(spec: Spec, tokens: TokenSet) -> int:
@@ -86,6 +88,7 @@ class _Intake:
         self._spec, self._workers, self._scratch = spec, workers, folder.parent
         self.writer, self.faults, self.hashes = TokenWriter(folder), Faults(spec.data), array("Q")
         self.truncated = self.conversations = 0
+        self.corrected = False
         self._row_notes: Counter[str] = Counter()
         self._file_notes: list[str] = []
 
@@ -127,6 +130,7 @@ class _Intake:
             self.hashes += chunk.hashes
             self.truncated += chunk.truncated
             self.conversations += chunk.conversations
+            self.corrected |= chunk.corrected
             self._row_notes += chunk.notes
             for line, error in chunk.faults:
                 self.faults.add(file.uri, line, error)

@@ -4,9 +4,10 @@ import json
 import signal
 from collections.abc import Callable
 from datetime import UTC, datetime
+from functools import cached_property
 from typing import Any, NoReturn, TypeVar
 
-from jinja2 import TemplateError, TemplateSyntaxError, nodes
+from jinja2 import TemplateError, TemplateSyntaxError, meta, nodes
 from jinja2.exceptions import SecurityError
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
@@ -82,10 +83,20 @@ class ChatTemplate:
             where = f" at line {error.lineno}" if isinstance(error, TemplateSyntaxError) else ""
             raise JobError(Reason.INVALID_TEMPLATE, f"The chat template is wrong{where}: {error}") from None
         self._variables = {**environment.globals, "documents": None, **variables}
+        self.source = source
 
-    def render(self, messages: list[Json], tools: list[Json] | None, *, prompt: bool) -> str:
+    @cached_property
+    def variables(self) -> set[str]:
+        """Those that it reads, and that a caller can set."""
+        return _bounded(lambda: meta.find_undeclared_variables(self._template.environment.parse(self.source)))
+
+    def render(
+        self, messages: list[Json], tools: list[Json] | None, *, prompt: bool, settings: Json | None = None
+    ) -> str:
         """With `prompt`, the text ends where the model's next answer would begin."""
         values = {**self._variables, "messages": messages, "tools": tools, "add_generation_prompt": prompt}
+        if settings:
+            values |= settings
         # Template.render, less its copying of the globals, which costs as much as a short chat does.
         context = self._template.new_context(values, shared=True)
         try:

@@ -24,6 +24,7 @@ class Tokenised:
     notes: Counter[str] = field(default_factory=Counter)
     truncated: int = 0
     conversations: int = 0
+    corrected: bool = False
 
 
 class Tokeniser:
@@ -44,6 +45,7 @@ class Tokeniser:
                 result.notes.update(self._notes)
             except RowError as error:
                 result.faults.append((line, error))
+        result.corrected = self._labeller.corrected
         return result
 
     def _add(self, value: object, columns: Columns, result: Tokenised) -> None:
