@@ -1394,6 +1394,12 @@ spec:
                   attention:
                     type: string
                     description: The attention in use, once the model is loaded.
+                  longRopeTokens:
+                    minimum: 0
+                    type: integer
+                    description: Rows with more tokens take LongRoPE's long frequencies, and share no prefix with
+                      shorter rows.
+                    format: int64
                   microBatchTokens:
                     description: The most tokens that a rank computes at once.
                     minimum: 0
@@ -1968,6 +1974,12 @@ spec:
                       attention:
                         type: string
                         description: The attention in use, once the model is loaded.
+                      longRopeTokens:
+                        minimum: 0
+                        type: integer
+                        description: Rows with more tokens take LongRoPE's long frequencies, and share no prefix
+                          with shorter rows.
+                        format: int64
                       microBatchTokens:
                         description: The most tokens that a rank computes at once.
                         minimum: 0

@@ -4,7 +4,7 @@ import json
 
 import torch
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedTokenizerFast
 
 from tests.support.services import ROOT
 
@@ -40,6 +40,12 @@ ARCHITECTURES = {
     "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 4},
     "gpt_oss": _DENSE | _WINDOW | {"num_local_experts": 4, "num_experts_per_tok": 2},
     "mixtral": _DENSE | {"num_local_experts": 4},
+    "llama4_text": _DENSE
+    | {"head_dim": 8, "intermediate_size_mlp": 48, "num_local_experts": 4, "floor_scale": 4}
+    | {"no_rope_layers": [1, 0], "attn_scale": 0.5},
+    "nemotron_h": _DENSE
+    | {"layers_block_type": ["mamba", "attention"], "head_dim": 8, "n_groups": 1, "chunk_size": 16}
+    | {"mamba_num_heads": 8, "mamba_head_dim": 8, "ssm_state_size": 8},
     "lfm2": _DENSE | {"layer_types": ["conv", "full_attention"]},
     "deepseek_v3": _DENSE | _LATENT | {"moe_intermediate_size": 16, "first_k_dense_replace": 1} | _GROUPED_EXPERTS,
     "qwen3_5_text": _DENSE | _DELTA_NET | {"head_dim": 8, "layer_types": ["linear_attention", "full_attention"]},
@@ -80,6 +86,33 @@ def tiny_config(architecture="llama", **changes):
     shared = {"vocab_size": VOCABULARY, "initializer_range": 0.15, "max_position_embeddings": 512}
     tokens = {"bos_token_id": 0, "eos_token_id": 3, "pad_token_id": None}
     return AutoConfig.for_model(architecture, **(shared | tokens | ARCHITECTURES[architecture] | changes))
+
+
+_VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+_MROPE = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 1.0, "mrope_section": [2, 1, 1]}
+# The text model and the vision tower of checkpoints that have both.
+WITH_VISION = {
+    "qwen3_5": (
+        ("qwen3_5_text", {"rope_parameters": _MROPE}),
+        {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 32},
+    ),
+    "llama4": (
+        ("llama4_text", {}),
+        _VISION
+        | {"intermediate_size": 64, "vision_output_dim": 16, "projector_input_dim": 16, "projector_output_dim": 16},
+    ),
+    "mistral3": (("mistral", {"tie_word_embeddings": True}), _VISION | {"head_dim": 8}),
+    "gemma3": (("gemma3_text", {}), _VISION | {"image_size": 32, "patch_size": 2}),
+}
+
+
+def save_tiny_model_with_vision(folder, family):
+    (text, changes), vision = WITH_VISION[family]
+    config = AutoConfig.for_model(family, text_config=tiny_config(text, **changes).to_dict(), vision_config=vision)
+    torch.manual_seed(0)
+    AutoModelForImageTextToText.from_config(config).save_pretrained(folder)
+    tiny_tokenizer().save_pretrained(folder)
+    return folder
 
 
 def save_tiny_model(folder, architecture="llama", tokenizer=None, **changes):

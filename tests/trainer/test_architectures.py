@@ -13,6 +13,7 @@ from lorakeet.api.plan import Plan
 from lorakeet.api.reasons import JobError, Reason
 from lorakeet.api.spec import Spec
 from lorakeet_trainer.data.answers import Answer
+from lorakeet_trainer.gpu_check.setups import random_rows
 from lorakeet_trainer.runs.identity import resolve
 from lorakeet_trainer.training import probe
 from lorakeet_trainer.training.attention import interface, selection
@@ -36,7 +37,7 @@ CPU = Group(0, 1, torch.device("cpu"))
 SPEC = resolve(
     Spec.model_validate({"model": {"uri": "a/b"}, "data": {"train": [{"uri": "x"}]}, "method": {"lora": {"rank": 2}}})
 )
-PADDED = {"falcon", "lfm2", "qwen3_5_text"}  # ALiBi, a convolution along the row, and a recurrence.
+PADDED = {"falcon", "lfm2", "nemotron_h", "qwen3_5_text"}  # ALiBi, a convolution along the row, and recurrences.
 
 
 def tuned(architecture, **changes):
@@ -80,6 +81,30 @@ def test_loss_and_gradient_equal_the_models_own(architecture):
 def test_an_mlp_in_tiles_gives_the_same(architecture):
     scorer = assert_plain_step(tuned(architecture), "padded" if architecture in PADDED else "sdpa", tile=7)
     assert len(scorer.fusion.mlps) == 2
+
+
+def long_rope_model():
+    factors = {"short_factor": [1.0] * 4, "long_factor": [1.5, 4.0, 16.0, 40.0], "original_max_position_embeddings": 12}
+    rope = {"rope_type": "longrope", "rope_theta": 100.0} | factors
+    return tuned("phi3", original_max_position_embeddings=12, rope_parameters=rope)
+
+
+@pytest.mark.parametrize("path", ["sdpa", "padded"])
+def test_under_longrope_each_row_has_the_frequencies_that_it_has_alone(path):
+    model, rows = long_rope_model(), random_rows([8, 12, 13, 20], shared=5)
+    expected = sum(padded_loss(model, [row]) * label_count([row]) for row in rows)
+    scorer = Scorer(model, torch.float32)
+    scorer.use(path)
+    batch = flatten(rows, CPU.device, path, scorer.long_rope.threshold)
+    actual = token_loss(scorer(batch), batch)
+    torch.testing.assert_close(gradient(model, actual), gradient(model, expected), rtol=1e-3, atol=1e-3)
+
+
+def test_under_longrope_a_long_prompt_changes_no_other_answer():
+    scorer = Scorer(long_rope_model(), torch.float32).eval()
+    answers = [Answer(row.ids, row.ids[:0]) for row in random_rows([3, 4, 5, 10, 14, 20])]
+    alone = [generate(scorer, [each], [6], [0], 999, CPU)[0] for each in answers]
+    assert generate(scorer, answers, [6] * 6, [0], 999, CPU) == alone
 
 
 def kernel_names(scorer):

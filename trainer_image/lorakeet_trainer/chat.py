@@ -76,8 +76,9 @@ def _load(folder: Path, base: str | None, record: Json) -> tuple[Any, list[_Spea
 
     import torch
     from peft import PeftModel
-    from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, logging
+    from transformers import AutoConfig, AutoTokenizer, logging
 
+    from lorakeet_trainer.training.classes import training_class
     from lorakeet_trainer.training.group import avoid_cudnn_attention
     from lorakeet_trainer.training.quantising import quantise_weights_only, quantization_options
 
@@ -89,9 +90,10 @@ def _load(folder: Path, base: str | None, record: Json) -> tuple[Any, list[_Spea
 
     def load(name: str | Path, revision: str | None, quantization: str = "none") -> Any:
         # With trust_remote_code left out, transformers asks before it runs a model's own code.
-        options = quantization_options(AutoConfig.from_pretrained(name, revision=revision), quantization, dtype)
+        config = AutoConfig.from_pretrained(name, revision=revision)
+        options = quantization_options(config, quantization, dtype)
         options |= {"dtype": dtype, "device_map": "auto" if on_gpu else "cpu", "use_kernels": False}
-        model = AutoModelForCausalLM.from_pretrained(name, revision=revision, **options)
+        model = training_class(config).from_pretrained(name, revision=revision, **options)
         quantise_weights_only(model)
         return model
 

@@ -22,7 +22,7 @@ def check(order: Order, scratch: Path, show: int) -> tuple[Report, Findings]:
     report = describe_to_train(order, record)
     scheme = parse_uri(order.output).scheme
     if scheme == "s3":
-        prove_writable(open_run_folder(order, inputs.run_id))
+        prove_writable(open_run_folder(order, record.run_id))
     elif not scheme:
         nearest = next(path for path in (Path(order.output), *Path(order.output).parents) if os.path.lexists(path))
         if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):

@@ -2,13 +2,13 @@
 
 from contextlib import suppress
 from dataclasses import dataclass
+from math import inf
 from pathlib import Path
 from typing import Any
 
 from accelerate import init_empty_weights
 from transformers import (
     AutoConfig,
-    AutoModelForCausalLM,
     AutoModelForSequenceClassification,
     AutoTokenizer,
     GenerationConfig,
@@ -18,12 +18,16 @@ from lorakeet.api.reasons import JobError, Reason
 from lorakeet.api.spec import Spec
 from lorakeet_trainer.data.template_choice import plain_template, with_defaults
 from lorakeet_trainer.data.vocabulary import Vocabulary
+from lorakeet_trainer.naming import check_names, find_prefixes, modules_to_save, reaches_experts, target_modules
 from lorakeet_trainer.planning.footprint import footprint_of
 from lorakeet_trainer.planning.sizes import Footprint
-from lorakeet_trainer.runs.record import Parameters
+from lorakeet_trainer.runs.record import Naming, Parameters
+from lorakeet_trainer.training.classes import own_class, training_class
+from lorakeet_trainer.training.lora import adapted_modules, chosen_modules
 from lorakeet_trainer.training.methods import apply_method, count_parameters
+from lorakeet_trainer.training.positions import LongRope, scaled_from
 from lorakeet_trainer.training.quantising import check_quantisable, check_stored_format
-from lorakeet_trainer.training.structure import output_head
+from lorakeet_trainer.training.structure import output_head, shortest_targets
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,17 @@ class Inspection:
     parameters: Parameters
     footprint: Footprint
     warnings: list[str]
+    embeddings: int
+    naming: Naming
+    misnamed: bool
+    """Whether semantics 1 gave a result that the checkpoint's own class ignores, or adapted experts unasked."""
+    long_rope: int | None
+    scaled_from: int | None
+
+    def is_corrected(self, longest: int, step_tokens: int) -> bool:
+        """Whether semantics 1 could give another result."""
+        looped = self.footprint.repeated and self.footprint.fused
+        return self.misnamed or looped or longest > (self.long_rope or inf) or step_tokens >= (self.scaled_from or inf)
 
 
 def empty_model(folder: Path, uri: str | None, tokenizer_folder: Path, *, trust: bool) -> tuple[Any, Any]:
@@ -40,7 +55,7 @@ def empty_model(folder: Path, uri: str | None, tokenizer_folder: Path, *, trust:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=trust)
         tokenizer = AutoTokenizer.from_pretrained(tokenizer_folder, trust_remote_code=trust)
         with init_empty_weights():
-            model = AutoModelForCausalLM.from_config(config, trust_remote_code=trust)
+            model = training_class(config).from_config(config, trust_remote_code=trust)
         model.tie_weights()
     except Exception as error:  # Damaged settings surface as any kind of error.
         if not trust and "trust_remote_code" in str(error):
@@ -67,9 +82,34 @@ def inspect_model(
     if template is None and adapter and (adapter / "chat_template.jinja").exists():
         template = (adapter / "chat_template.jinja").read_text("utf-8", "replace")
     vocabulary = read_vocabulary(spec, folder, config.get_text_config(), tokenizer, template)
+    naming, misnamed = _naming(spec, folder, model, adapter)
+    embeddings, thresholds = (
+        model.get_input_embeddings().num_embeddings,
+        (LongRope(model).threshold, scaled_from(model)),
+    )
     with init_empty_weights():
-        model = apply_method(model, spec, adapter)
-    return Inspection(vocabulary, count_parameters(model), footprint_of(model, spec), warnings)
+        model = apply_method(model, spec, adapter, naming=naming)
+    parameters, footprint = count_parameters(model), footprint_of(model, spec)
+    return Inspection(vocabulary, parameters, footprint, warnings, embeddings, naming, misnamed, *thresholds)
+
+
+def _naming(spec: Spec, folder: Path, model: Any, adapter: Path | None) -> tuple[Naming, bool]:
+    trust = spec.model.trust_remote_code
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=trust)
+    # A reward model is exported for the stock classifier.
+    auto = training_class(config) if spec.objective.type == "reward" else own_class(config)
+    own, naming = model, Naming(auto_class=auto.__name__)
+    if auto is not training_class(config):
+        with init_empty_weights():
+            own = auto.from_config(config, trust_remote_code=trust)
+        naming = naming.but(prefixes=find_prefixes(model, own))
+        check_names(model, own, naming)
+    if spec.method.type != "lora" or (adapter and own is model):
+        return naming, own is not model
+    chosen, saved = (adapted_modules(model, adapter), []) if adapter else chosen_modules(model, spec)
+    targets, whole = target_modules(chosen, model, own, naming), modules_to_save(saved, model, own, naming)
+    unasked = bool(chosen) and not adapter and reaches_experts(model, shortest_targets(model, chosen))
+    return naming.but(target_modules=targets, modules_to_save=whole), own is not model or unasked
 
 
 def _check_classifier(spec: Spec, config: Any, model: Any) -> list[str]:

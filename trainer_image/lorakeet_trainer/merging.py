@@ -3,6 +3,7 @@
 It is a process of its own, started when the ranks have gone and their memory is free.
 """
 
+import copy
 import json
 import shutil
 import sys
@@ -13,16 +14,18 @@ import torch
 from accelerate import init_empty_weights
 from peft import PeftModel
 from safetensors.torch import load_file
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification
+from transformers import AutoConfig, AutoModelForSequenceClassification
 from transformers.pytorch_utils import Conv1D
 
 from lorakeet_trainer.endings import ending_of
+from lorakeet_trainer.extra_weights import copy_extra_weights
 from lorakeet_trainer.messages import Merge
 from lorakeet_trainer.runs.checkpoints import TRAINED_WEIGHTS
 from lorakeet_trainer.startup import start_process
+from lorakeet_trainer.training.classes import auto_class
 from lorakeet_trainer.training.loading import DTYPES
 from lorakeet_trainer.training.quantising import quantization_options
-from lorakeet_trainer.training.structure import output_head
+from lorakeet_trainer.training.structure import language_model, output_head
 
 
 def merge(job: Merge) -> None:
@@ -31,10 +34,13 @@ def merge(job: Merge) -> None:
     dtype = trained = DTYPES[job.plan.precision]
     if spec.method.type == "lora":
         dtype = torch.float16 if torch.float16 in (config.dtype, dtype) else torch.bfloat16
-    scores = spec.objective.type == "reward"
+    scores, stored_quantised = spec.objective.type == "reward", hasattr(config, "quantization_config")
     if scores:
         config.num_labels = 1
-    stock = AutoModelForSequenceClassification if scores else AutoModelForCausalLM
+    stock = AutoModelForSequenceClassification if scores else auto_class(job.naming.auto_class)
+    options = quantization_options(config, spec.model.quantization, dtype)
+    if spec.is_quantised and not scores:
+        options["quantization_config"].llm_int8_skip_modules = _outside_the_layers(stock, config, trust)
     model = stock.from_pretrained(
         job.model,
         config=config,
@@ -42,7 +48,7 @@ def merge(job: Merge) -> None:
         device_map="balanced" if job.plan.device == "cuda" else {"": "cpu"},
         trust_remote_code=trust,
         use_kernels=False,
-        **quantization_options(config, spec.model.quantization, dtype),
+        **options,
     )
     if spec.method.type == "lora":
         if getattr(model, "is_quantized", False):
@@ -53,14 +59,26 @@ def merge(job: Merge) -> None:
     else:
         parameters = dict(model.named_parameters())
         for name, tensor in load_file(job.checkpoint / TRAINED_WEIGHTS).items():
-            parameters[name].data.copy_(tensor)
+            parameters[job.naming.own(name)].data.copy_(tensor)
 
     # A head that was trained apart from the embeddings would be lost on loading if they were still tied.
     tied = scores or output_head(model).weight is model.get_input_embeddings().weight
     if not tied:
         model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
     model.save_pretrained(job.target)
+    if not scores and not stored_quantised:
+        names = dict(model.named_parameters(remove_duplicate=False)).keys() - dict(model.named_parameters()).keys()
+        copy_extra_weights(job.model, job.target, tied=sorted(names))
     _keep_settings(job.model, job.target, str(dtype).removeprefix("torch."), tied=tied)
+
+
+def _outside_the_layers(stock: Any, config: Any, trust: bool) -> list[str] | None:
+    """A vision tower's linear layers, which did not train and must not be rounded, and with them the head."""
+    with init_empty_weights():
+        model = stock.from_config(copy.deepcopy(config), trust_remote_code=trust)
+    inside = language_model(model) - {output_head(model)}
+    names = [name for name, each in model.named_modules() if isinstance(each, torch.nn.Linear) and each not in inside]
+    return names if len(names) > 1 else None
 
 
 def _restore_layout(model: Any, stock: Any, trust: bool) -> None:

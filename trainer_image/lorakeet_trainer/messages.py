@@ -11,6 +11,7 @@ from lorakeet.api.plan import Plan
 from lorakeet.api.spec import Spec, Tracker
 from lorakeet_trainer.planning.sizes import Sizes
 from lorakeet_trainer.runs.measurements import Measurement
+from lorakeet_trainer.runs.record import Naming
 
 
 class Resume(Record):
@@ -41,6 +42,8 @@ class Assignment(Record):
     reference: Path | None = None
     """What earlier attempts have stored of DPO's reference, on the first node."""
     stop_ids: list[int]
+    added_tokens: dict[str, int] = Field(default={})
+    naming: Naming = Naming()
     closing_ids: list[int] = Field(default=[])
     tokens: Path
     staging: Path
@@ -52,6 +55,7 @@ class Merge(Record):
     spec: Spec
     plan: Plan
     model: Path
+    naming: Naming = Naming()
     checkpoint: Path
     target: Path
     failure: Path

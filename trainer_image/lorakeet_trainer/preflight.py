@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from lorakeet.api.order import Order
@@ -14,6 +15,7 @@ from lorakeet.storage.store import Store, digest_folder
 from lorakeet_trainer.data.labels import Labeller
 from lorakeet_trainer.data.prepare import Prepared, prepare
 from lorakeet_trainer.data.sources import FetchedData, fetch_data
+from lorakeet_trainer.data.token_use import check_tokens
 from lorakeet_trainer.data.vocabulary import Vocabulary
 from lorakeet_trainer.measurable import check_measurable, count_answers
 from lorakeet_trainer.planning.fitting import check_fit
@@ -33,7 +35,7 @@ from lorakeet_trainer.runs.folder import (
     upload_files,
 )
 from lorakeet_trainer.runs.record import RunRecord
-from lorakeet_trainer.runs.tokenizer_files import copy_tokenizer
+from lorakeet_trainer.runs.tokenizer_files import copy_tokenizer, export_stop
 from lorakeet_trainer.schedule import total_steps
 from lorakeet_trainer.serving import serving_warnings
 from lorakeet_trainer.storage.base_model import PinnedModel, cache_model, fetch_model, fetch_others, pin_model
@@ -46,7 +48,8 @@ _LIBRARIES = ("lorakeet", "torch", "transformers", "tokenizers", "peft", "deepsp
 
 @dataclass(frozen=True)
 class Inputs:
-    run_id: str
+    run_ids: dict[int, str]
+    """By semantics. Which one holds is known only once the model and the data have been read."""
     pins: Pins
     model: PinnedModel
     others: dict[str, PinnedModel]
@@ -56,23 +59,18 @@ class Inputs:
 def preflight(order: Order, scratch: Path) -> Report:
     """Takes seconds for a run that is under way, and reads neither its model nor its data."""
     inputs = None if order.run_id else pin_inputs(order, scratch)
-    folder = open_run_folder(order, inputs.run_id if inputs else str(order.run_id))
+    run_id, made = _find_run(order, inputs, scratch) if inputs else (str(order.run_id), None)
+    folder = open_run_folder(order, run_id)
     if finished := finished_record(folder, order.spec):
         return deliver(order, folder, finished, describe(order, finished), scratch)
     prove_writable(folder)
-    if target := open_publish_place(order, inputs.run_id if inputs else str(order.run_id)):
+    if target := open_publish_place(order, run_id):
         prove_writable(target[0])
 
     record = read_record(folder)
     if record is None or not has_files(folder, PREPARED, record.prepared):
-        inputs = inputs or pin_inputs(order, scratch)
-        if order.run_id not in (None, inputs.run_id):
-            message = (
-                f"The model or the data has changed since run {order.run_id} began, and its tokens are gone. "
-                "Put them back, or change runKey to start a new run."
-            )
-            raise JobError(Reason.INPUT_CHANGED, message)
-        record = _prepare(order, inputs, folder, record, scratch)
+        made = made or _make_again(order, inputs or pin_inputs(order, scratch), run_id, scratch)
+        record = _store(made, folder, record, scratch)
     check_measurable(order.spec, record)
     if finished := export(folder, record, order.spec, scratch / "export"):  # An attempt may have ended just short.
         return deliver(order, folder, finished, describe(order, finished), scratch)
@@ -95,8 +93,31 @@ def preflight(order: Order, scratch: Path) -> Report:
     return answer_inquest(folder, order.inquest, report) if order.inquest else report
 
 
-def _prepare(order: Order, inputs: Inputs, folder: Store, known: RunRecord | None, scratch: Path) -> RunRecord:
-    record = make_record(order, inputs, scratch)[0]
+def _find_run(order: Order, inputs: Inputs, scratch: Path) -> tuple[str, RunRecord | None]:
+    """Its id, and its record if that had to be made to learn the id."""
+    records = [record for each in inputs.run_ids.values() if (record := read_record(open_run_folder(order, each)))]
+    if current := [each for each in records if each.semantics >= identity.SEMANTICS]:
+        return current[0].run_id, None
+    if not records:  # Before the data is read, which can take long.
+        prove_writable(open_run_folder(order, ""))
+    made = make_record(order, inputs, scratch)[0]
+    return made.run_id, made
+
+
+def _make_again(order: Order, inputs: Inputs, run_id: str, scratch: Path) -> RunRecord:
+    if run_id not in inputs.run_ids.values():
+        message = (
+            f"The model or the data has changed since run {run_id} began, and its tokens are gone. "
+            "Put them back, or change runKey to start a new run."
+        )
+        raise JobError(Reason.INPUT_CHANGED, message)
+    if (record := make_record(order, inputs, scratch)[0]).run_id != run_id:
+        message = f"Run {run_id} began under a trainer that got its result wrong. Change runKey to train it again."
+        raise JobError(Reason.INPUT_CHANGED, message)
+    return record
+
+
+def _store(record: RunRecord, folder: Store, known: RunRecord | None, scratch: Path) -> RunRecord:
     log.info("%d training rows, %d validation rows", record.data.rows, record.data.validation_rows)
     upload_files(folder, PREPARED, scratch / PREPARED, record.prepared)
     if known is None:
@@ -116,7 +137,9 @@ def pin_inputs(order: Order, scratch: Path) -> Inputs:
     }
     revisions = {part: each.revision for part, each in others.items()}
     pins = Pins(model=model.revision, data=identity.data_digest(data), output=output).but(**revisions)
-    return Inputs(identity.run_id(order.spec, pins.model, pins.data, *revisions.values()), pins, model, others, data)
+    run_id = partial(identity.run_id, order.spec, pins.model, pins.data, *revisions.values())
+    run_ids = {each: run_id(semantics=each) for each in range(identity.SEMANTICS, 0, -1)}
+    return Inputs(run_ids, pins, model, others, data)
 
 
 def make_record(order: Order, inputs: Inputs, scratch: Path) -> tuple[RunRecord, Prepared, Vocabulary]:
@@ -138,16 +161,26 @@ def make_record(order: Order, inputs: Inputs, scratch: Path) -> tuple[RunRecord,
     changed = prepared.uses_template and not vocabulary.own_template
     copy_tokenizer(settings, scratch / PREPARED / TOKENIZER, vocabulary.template if changed else None)
     (scratch / PREPARED / DECODER).write_text(vocabulary.tokenizer_json, encoding="utf-8")
+    added = check_tokens(prepared.tokens, vocabulary, inspection.embeddings, spec.model.uri)
+    new_stop = spec.objective.type != "reward" and vocabulary.stops[0] in added
+    new_stop = new_stop and export_stop(settings, scratch / PREPARED / TOKENIZER, vocabulary.stop_ids[0])
+    longest_row = max(prepared.counts.longest, int(prepared.tokens.row_tokens().max()))
+    corrected = prepared.corrected or new_stop
+    longest = prepared.counts.longest if spec.objective.ppo else prepared.tokens.longest()  # Not a pair's sum.
+    corrected |= inspection.is_corrected(longest, longest_row * spec.training.global_batch_size)
     answers, calls = count_answers(prepared.tokens, vocabulary)
     sources = (*inputs.data.train, *inputs.data.validation)
     record = RunRecord(
         format_version=1,
-        run_id=inputs.run_id,
+        run_id=inputs.run_ids[2 if corrected else 1],
+        semantics=identity.SEMANTICS,
         spec=identity.recorded_spec(spec),
         pins=inputs.pins,
         model=inputs.model,
         others=inputs.others,
         stop_ids=vocabulary.stop_ids,
+        added_tokens={} if spec.objective.type == "reward" else added,
+        naming=inspection.naming,
         closing_ids=Labeller(vocabulary, log.debug).closing() if spec.objective.ppo else [],
         validation_answers=answers,
         validation_calls=calls,
@@ -158,7 +191,7 @@ def make_record(order: Order, inputs: Inputs, scratch: Path) -> tuple[RunRecord,
         warnings=[*inspection.warnings, *doubts, *prepared.warnings],
         parameters=inspection.parameters,
         footprint=inspection.footprint.but(second_model=second_model),
-        longest_row=max(prepared.counts.longest, int(prepared.tokens.row_tokens().max())),
+        longest_row=longest_row,
         shared_prefix=shared_prefix(prepared.tokens, spec.training),
         total_steps=total_steps(spec.training, prepared.counts.rows),
         prepared=digest_folder(scratch / PREPARED),

@@ -44,6 +44,8 @@ class Plan(Record):
     """Whether checkpointed layers keep their inputs in host memory, for long rows."""
     attention: Attention | None = None
     """The attention in use, once the model is loaded."""
+    long_rope_tokens: Count | None = None
+    """Rows with more tokens take LongRoPE's long frequencies, and share no prefix with shorter rows."""
     micro_batch_tokens: Count
     """The most tokens that a rank computes at once."""
     total_steps: Count

@@ -110,8 +110,9 @@ def _measured(model: Any, rough: Footprint, dtype: torch.dtype) -> Footprint:
 def with_profiles(model: Footprint, profiles: list[LayerProfile], dtype: torch.dtype) -> Footprint:
     """The profiles are of layers as they run below ZeRO-3."""
     trained, size = profiles[-model.trained_layers :], dtype.itemsize
-    most = LayerProfile(*(round(max(figures) / size) for figures in zip(*trained, strict=True)))
+    most = LayerProfile._make(round(max(figures) / size) for figures in zip(*trained, strict=True))
     return model.but(
+        repeated=trained[0].repeated,
         layer_input=most.input,
         kept=round(fmean(each.kept for each in trained) / size) + model.spared,
         peak=most.peak,

@@ -35,6 +35,8 @@ class LayerProfile(NamedTuple):
     weight_copies: float
     """Frozen weights in another form, which it keeps."""
     weight_peak: float
+    repeated: bool = False
+    """Whether the model runs its layers more than once."""
 
 
 def kind_of(layer: nn.Module) -> Hashable:
@@ -50,8 +52,10 @@ def profile_layers(scorer: Scorer, device: torch.device) -> list[LayerProfile]:
     kinds = {layer: kind_of(layer) for layer in set(layers)}
     profiles: dict[Hashable, LayerProfile] = {}
     outputs: dict[Hashable, Any] = {}
+    calls: list[nn.Module] = []
 
     def run(layer: nn.Module, forward: Callable[..., Any], hidden: Tensor, *others: Any, **options: Any) -> Any:
+        calls.append(layer)
         if (kind := kinds[layer]) not in outputs:
             profiles[kind] = _profile(scorer, layer, lambda x: forward(x, *others, **options), hidden)
             outputs[kind] = forward(hidden, *others, **options)
@@ -65,7 +69,7 @@ def profile_layers(scorer: Scorer, device: torch.device) -> list[LayerProfile]:
         for layer in kinds:
             stack.enter_context(patch.object(layer, "forward", partial(run, layer, layer.forward)))
         scorer.hidden_states(flatten([row], device, scorer.attention))
-    return [profiles[kinds[layer]] for layer in layers]
+    return [profiles[kinds[layer]]._replace(repeated=len(calls) > len(layers)) for layer in layers]
 
 
 def _profile(scorer: Scorer, layer: nn.Module, forward: Callable[[Tensor], Any], hidden: Tensor) -> LayerProfile:

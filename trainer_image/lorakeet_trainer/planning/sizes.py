@@ -41,6 +41,8 @@ class Footprint(Record):
     weight_copies: int = 0
     """Values of frozen weights that a layer keeps in another form, whatever the tokens."""
     weight_peak: int = 0
+    repeated: bool = False
+    """Whether it runs its layers more than once."""
     flat: bool = False
     """Whether its attention takes the prefix tree, and so keeps no scores."""
 

@@ -55,6 +55,8 @@ def stage(order: Order, folder: Store, scratch: Path, warn: Callable[[str], None
         reference=_reference(folder, scratch) if first_node and order.spec.objective.type == "dpo" else None,
         closing_ids=record.closing_ids,
         stop_ids=record.stop_ids,
+        added_tokens=record.added_tokens,
+        naming=record.naming,
         tokens=tokens,
         staging=scratch / "staging",
     )

@@ -6,8 +6,13 @@ from lorakeet.api.tiers import fingerprint, values_in_tier
 from lorakeet.api.uris import without_query
 from lorakeet_trainer.data.sources import FetchedData
 
-# Raise this when a wrong result is corrected, so that old results are not taken for new ones.
-SEMANTICS = 1
+SEMANTICS = 2
+"""Raise it when a wrong result is corrected. A run's id holds the last number that changed that run's result.
+
+2: answers under templates that think, print calls first or have no end of turn; adapters for checkpoints with a vision
+tower; experts that nobody targeted; an EOS that generation did not stop on; LongRoPE and Llama 4's scaling by position;
+the gradient of models that run their layers several times.
+"""
 
 
 def resolve(spec: Spec) -> Spec:
@@ -54,7 +59,7 @@ def data_digest(data: FetchedData) -> str:
     return fingerprint(files if data.template is None else [*files, data.template])
 
 
-def run_id(spec: Spec, model_revision: str, data_digest: str, *other_revisions: str) -> str:
+def run_id(spec: Spec, model_revision: str, data_digest: str, *other_revisions: str, semantics: int = 1) -> str:
     # A template's text is in the data's digest, wherever it came from.
     template = spec.model.chat_template.but(uri=None, inline=None)
     spec = resolve(spec).but(model=spec.model.but(chat_template=template), output=Output())
@@ -67,4 +72,4 @@ def run_id(spec: Spec, model_revision: str, data_digest: str, *other_revisions: 
         del place["uri"]
         place.pop("revision", None)
         place.pop("baseUri", None)
-    return fingerprint([SEMANTICS, model_revision, data_digest, values, *other_revisions])
+    return fingerprint([semantics, model_revision, data_digest, values, *other_revisions])

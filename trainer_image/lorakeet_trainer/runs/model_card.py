@@ -6,7 +6,9 @@ import textwrap
 import yaml
 
 from lorakeet.api.fields import Json
+from lorakeet.storage.layout import TOKENIZER
 from lorakeet_trainer.runs.record import RunRecord
+from lorakeet_trainer.runs.tokenizer_files import GENERATION_CONFIG
 from lorakeet_trainer.serving import vllm_objections, vllm_rank
 from lorakeet_trainer.storage.base_model import hub_name
 
@@ -40,8 +42,13 @@ def model_card(record: RunRecord, uri: str, adapter_config: Json | None) -> str:
     if model.get("adapter"):
         facts |= {"method": {"type": "lora"}, "continues": model["adapter"]["uri"]}
     load, serve = _adapter_use(record, on_hub, adapter_config) if adapter_config else _model_use(model)
+    if adapter_config and f"{TOKENIZER}/{GENERATION_CONFIG}" in record.prepared:
+        load = load.replace("AutoTokenizer", "AutoTokenizer, GenerationConfig", 1)
+        load += 'model.generation_config = GenerationConfig.from_pretrained("path/to/adapter")\n'
     if record.spec["objective"]["type"] == "reward":
         load, serve = _as_classifier(load), "# Give it to a job as objective.ppo.rewardModel."
+    load = load.replace("import AutoModelForCausalLM", f"import {record.naming.auto_class}")
+    load = load.replace("= AutoModelForCausalLM.", f"= {record.naming.auto_class}.")
     return f"""---
 {yaml.safe_dump(header | ({"base_model": on_hub} if on_hub else {}))}---
 

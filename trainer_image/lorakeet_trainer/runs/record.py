@@ -19,9 +19,25 @@ class Parameters(Record):
     total: int
 
 
+class Naming(Record):
+    """How an export names things, so that it fits the checkpoint's own class as well as the one that trains."""
+
+    auto_class: str = "AutoModelForCausalLM"
+    """What loads the checkpoint's own class."""
+    prefixes: dict[str, str] = {}  # noqa: RUF012 - pydantic copies defaults
+    """From the start of a name in the class that trains to its start in the checkpoint's own."""
+    target_modules: list[str] | str | None = None
+    modules_to_save: list[str] | None = None
+
+    def own(self, name: str) -> str:
+        return next((new + name.removeprefix(old) for old, new in self.prefixes.items() if name.startswith(old)), name)
+
+
 class RunRecord(Record):
     format_version: Literal[1]
     run_id: str
+    semantics: int = 1
+    """That of the trainer which prepared it."""
     spec: Json
     """The fields that decide what is learnt, with every default filled in."""
     pins: Pins
@@ -36,11 +52,14 @@ class RunRecord(Record):
     warnings: list[str]
     parameters: Parameters
     footprint: Footprint
+    naming: Naming = Naming()
     longest_row: int
     """The tokens of all its sequences."""
     shared_prefix: int
     total_steps: int
     stop_ids: list[int]
+    added_tokens: dict[str, int] = {}  # noqa: RUF012
+    """Those of the tokenizer's added tokens that are labelled."""
     closing_ids: list[int]
     """What follows an answer that a reward model is shown."""
     validation_answers: int

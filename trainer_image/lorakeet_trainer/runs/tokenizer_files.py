@@ -1,10 +1,13 @@
-"""The export's tokenizer: the base's own files, changed only to carry the template that was trained."""
+"""The export's tokenizer: the base's own files, changed only to carry the template and the EOS that were trained."""
 
 import json
 import shutil
 from pathlib import Path
 
 from lorakeet_trainer.storage.base_model import TOKENIZER_FILES
+
+GENERATION_CONFIG = "generation_config.json"
+_TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 
 def copy_tokenizer(base: Path, target: Path, template: str | None) -> None:
@@ -19,3 +22,21 @@ def copy_tokenizer(base: Path, target: Path, template: str | None) -> None:
     settings_file = target / "tokenizer_config.json"
     settings = json.loads(settings_file.read_bytes()) if settings_file.exists() else {}
     settings_file.write_text(json.dumps(settings | {"chat_template": template}, indent=2))
+
+
+def export_stop(base: Path, target: Path, eos_id: int) -> bool:
+    """Writes settings that stop on the tokenizer's EOS, if the base's do not. Returns whether it did."""
+    if (base / GENERATION_CONFIG).exists():
+        settings = json.loads((base / GENERATION_CONFIG).read_bytes())
+    else:
+        config = json.loads((base / "config.json").read_bytes())
+        parts = (config.get("text_config") or {}, config)
+        settings = {key: each for part in parts for key, each in part.items() if key in _TOKEN_IDS and each is not None}
+    stops = settings.get("eos_token_id")
+    stops = [] if stops is None else stops if isinstance(stops, list) else [stops]
+    if eos_id in stops:
+        return False
+    # With that mark, transformers may make the settings anew from config.json.
+    settings = {key: each for key, each in settings.items() if key not in ("_from_model_config", "use_cache")}
+    (target / GENERATION_CONFIG).write_text(json.dumps(settings | {"eos_token_id": [*stops, eos_id]}, indent=2))
+    return True

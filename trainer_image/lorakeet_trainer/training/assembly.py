@@ -20,6 +20,7 @@ from lorakeet_trainer.training.memory_use import apply_plan, refit
 from lorakeet_trainer.training.methods import apply_method, trainable
 from lorakeet_trainer.training.probe import choose_attention
 from lorakeet_trainer.training.scorer import Scorer
+from lorakeet_trainer.training.untrained_tokens import untrained_token_warnings
 from lorakeet_trainer.training.value_head import Head, find_head, width_of
 from lorakeet_trainer.training.weight_files import WeightFiles
 from lorakeet_trainer.training.zero_state import WEIGHTS, ShardedState
@@ -51,7 +52,7 @@ def assemble(
     with sharding(spec, plan):
         base = load(assignment.model, spec, plan, group.device, scores=scores)
         reward, head = load_reward_model(base, assignment, plan, group.device) if ppo else (None, None)
-        model = apply_method(base, spec, adapter, _first_head(assignment, width_of(base), head))
+        model = apply_method(base, spec, adapter, _first_head(assignment, width_of(base), head), assignment.naming)
     warnings += slow_kernel_warnings(base, group.device)
     reference = twin(model, own_copies=True) if ppo else None
     files = WeightFiles(model, assignment)
@@ -62,8 +63,11 @@ def assemble(
     engine = Engine(scorer, optimizer, plan, spec.training.max_grad_norm, group)
     sample, longest = tokens.sequences(tokens.train[:1])[0], tokens.longest() + (ppo.max_new_tokens if ppo else 0)
     warnings += choose_attention(scorer, spec.runtime.attention, sample, longest, group)
+    warnings += untrained_token_warnings(scorer, assignment.added_tokens)
     scorer.train()
-    plan = refit(plan.but(attention=scorer.attention), assignment, scorer, group)
+    plan = refit(
+        plan.but(attention=scorer.attention, long_rope_tokens=scorer.long_rope.threshold), assignment, scorer, group
+    )
     apply_plan(plan, scorer)
     if adapter:
         ShardedState(engine, group).restore({WEIGHTS: files.read(adapter, as_start=True)}, 0)

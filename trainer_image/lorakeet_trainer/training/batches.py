@@ -8,7 +8,7 @@ import torch
 from lorakeet.api.spec_hardware import Attention
 from lorakeet_trainer.data.tokens import Sequence
 from lorakeet_trainer.training.attention.pieces import Layout, to_device
-from lorakeet_trainer.training.prefix_tree import grow, needed
+from lorakeet_trainer.training.prefix_tree import LONG, grow, needed
 
 
 @dataclass(frozen=True)
@@ -16,6 +16,7 @@ class MicroBatch:
     """T tokens, and L labels. Rows that share a labelled token share its prediction, which leaves P of those."""
 
     ids: torch.Tensor  # [T]
+    long: torch.Tensor | None  # [T], whether its rows take LongRoPE's long frequencies
     layout: Layout
     lengths: list[int]
     """Of the tree's segments. For padded attention nothing is shared, and they are whole rows."""
@@ -32,8 +33,10 @@ class MicroBatch:
     """What else its objective's loss needs."""
 
 
-def flatten(sequences: list[Sequence], device: torch.device, attention: Attention | None = "sdpa") -> MicroBatch:
-    tree = grow([needed(sequence) for sequence in sequences], share=attention != "padded")
+def flatten(
+    sequences: list[Sequence], device: torch.device, attention: Attention | None = "sdpa", long_rope: int | None = None
+) -> MicroBatch:
+    tree = grow([needed(sequence, long_rope) for sequence in sequences], share=attention != "padded")
     places = [np.flatnonzero(sequence.weights[1:]) for sequence in sequences]
     predictors = np.concatenate([path[place] for path, place in zip(tree.paths, places, strict=True)])
     targets = np.concatenate([each.ids[1:][place] for each, place in zip(sequences, places, strict=True)])
@@ -44,7 +47,8 @@ def flatten(sequences: list[Sequence], device: torch.device, attention: Attentio
     if attention != "padded":  # Made here, since this may be a thread that works ahead.
         _ = layout.segments if attention == "flash" else (layout.blocks, layout.ends)
     return MicroBatch(
-        ids=to_device(tree.ids, device),
+        ids=to_device(tree.ids & ~LONG, device),
+        long=to_device(tree.ids >= LONG, device, np.bool_) if long_rope else None,
         layout=layout,
         lengths=lengths,
         row_lengths=to_device(np.repeat([len(segment.path) for segment in tree.segments], lengths), device),

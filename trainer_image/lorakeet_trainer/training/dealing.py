@@ -66,9 +66,11 @@ def _by_length(costs: list[int], ranks: int) -> list[list[int]]:
     return shares
 
 
-def deal(units: list[list[Sequence]], ranks: int, token_budget: int, *, padded: bool = False) -> list[list[list[int]]]:
+def deal(
+    units: list[list[Sequence]], ranks: int, token_budget: int, *, padded: bool = False, long_rope: int | None = None
+) -> list[list[list[int]]]:
     """For each rank, equally many micro-batches of units' numbers. Some may be empty."""
-    rows, everything = [[needed(sequence) for sequence in unit] for unit in units], list(range(len(units)))
+    rows, everything = [[needed(sequence, long_rope) for sequence in unit] for unit in units], list(range(len(units)))
     ways = [[everything]]
     if ranks > 1 and units:
         # Neighbours share the most. But where rows share little, mixing long and short ones is more even.

@@ -32,10 +32,11 @@ def label_count(sequences: list[Sequence]) -> int:
 
 
 def micro_batches(units: list[list[Sequence]], plan: Plan, group: Group) -> list[MicroBatch]:
-    own = deal(units, group.size, plan.micro_batch_tokens, padded=plan.attention == "padded")[group.rank]
+    padded, long_rope = plan.attention == "padded", plan.long_rope_tokens
+    own = deal(units, group.size, plan.micro_batch_tokens, padded=padded, long_rope=long_rope)[group.rank]
     contents = [[sequence for number in numbers for sequence in units[number]] or [IDLE] for numbers in own]
     return [
-        replace(flatten(sequences, group.device, plan.attention), units=tuple(numbers))
+        replace(flatten(sequences, group.device, plan.attention, long_rope), units=tuple(numbers))
         for numbers, sequences in zip(own, contents, strict=True)
     ]
 

@@ -35,13 +35,17 @@ class Sampling(NamedTuple):
         return choose
 
 
-def _batches(answers: list[Answer], limits: list[int], token_budget: int) -> list[list[int]]:
-    """Of like length, so that little is padded."""
+def _batches(
+    answers: list[Answer], limits: list[int], token_budget: int, long_rope: int | None = None
+) -> list[list[int]]:
+    """Of like length, so that little is padded. LongRoPE would switch for a whole batch when one row grows long."""
     batches: list[list[int]] = []
     prompt = new = 0
     for number in sorted(range(len(answers)), key=lambda each: (-len(answers[each].prompt), -limits[each])):
         new = max(new, limits[number])
-        if not batches or len(batches[-1]) == _MOST_ROWS or (len(batches[-1]) + 1) * (prompt + new) > token_budget:
+        mixed = long_rope and len(answers[number].prompt) <= long_rope < prompt + new
+        rows = len(batches[-1]) + 1 if batches else 0
+        if not 0 < rows <= _MOST_ROWS or rows * (prompt + new) > token_budget or mixed:
             batches.append([])
             prompt, new = len(answers[number].prompt), limits[number]
         batches[-1].append(number)
@@ -78,7 +82,7 @@ def generate(
 
     `in_step`: ranks share every forward pass (ZeRO-3).
     """
-    batches = _batches(answers, limits, token_budget)
+    batches = _batches(answers, limits, token_budget, scorer.long_rope.threshold)
     own: dict[int, list[int]] = {}
     with _ready_to_generate(scorer):
         for first in range(0, len(batches), group.size):

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig
 from transformers.integrations import HfDeepSpeedConfig
 
 from lorakeet.api.plan import Plan
@@ -16,6 +16,7 @@ from lorakeet.api.reasons import JobError, Reason
 from lorakeet.api.spec import Spec
 from lorakeet_trainer.endings import trouble_of
 from lorakeet_trainer.planning.fitting import cannot_shard
+from lorakeet_trainer.training.classes import training_class
 from lorakeet_trainer.training.engine import zero_settings
 from lorakeet_trainer.training.quantising import quantise_weights_only, quantization_options, stored_format
 from lorakeet_trainer.training.structure import output_head
@@ -47,7 +48,7 @@ def load_base(folder: Path, spec: Spec, plan: Plan, device: torch.device, *, sco
     if sharded and stored_format(config):  # Preflight cannot tell from an older run.json.
         raise cannot_shard(spec)
     try:
-        model, loading = AutoModelForCausalLM.from_pretrained(
+        model, loading = training_class(config).from_pretrained(
             folder,
             config=config,
             dtype=DTYPES[precision],

@@ -1,18 +1,20 @@
 """A new LoRA adapter or an existing one, with every name checked: PEFT passes over those that match nothing."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from pathlib import Path
 from typing import Any
 
 import torch
 from peft import LoraConfig, PeftConfig, get_peft_model, get_peft_model_state_dict
 from peft.tuners.lora import LoraLayer
+from peft.tuners.tuners_utils import _check_lora_target_modules_mamba
 from transformers.pytorch_utils import Conv1D
 
 from lorakeet.api.reasons import JobError, Reason
 from lorakeet.api.spec import Spec
 from lorakeet.api.spec_objective import ObjectiveType
 from lorakeet_trainer.runs.checkpoints import ADAPTER_WEIGHTS
+from lorakeet_trainer.runs.record import Naming
 from lorakeet_trainer.training import value_head
 from lorakeet_trainer.training.structure import is_named, linear_layers, output_head, shortest_targets
 from lorakeet_trainer.training.tensor_files import Tensors, read_tensors
@@ -28,13 +30,23 @@ def _select(field: str, wanted: list[str], names: Iterable[str], hint: str = "")
     return [name for name in names if any(is_named(name, each) for each in wanted)]
 
 
-def new_adapter(model: Any, spec: Spec) -> Any:
+def _peft_adapts(model: Any, name: str) -> bool:
+    """It refuses some of Mamba's layers, whose kernels read the weight and so would pass the adapter by."""
+    try:
+        _check_lora_target_modules_mamba(LoraConfig(), model, name.rpartition(".")[2])
+    except ValueError:
+        return False
+    return True
+
+
+def chosen_modules(model: Any, spec: Spec) -> tuple[list[str], list[str]]:
+    """The names of those that get a LoRA, and of those that train whole."""
     lora, layers = spec.method.lora, linear_layers(model)
     modules = {name: each for name, each in model.named_modules() if any(True for _ in each.parameters(recurse=False))}
     saved = _select("modulesToSave", lora.modules_to_save or [], modules)
     if spec.model.quantization != "none" and set(saved) & layers.keys():
         raise JobError(Reason.INVALID_SPEC, "method.lora.modulesToSave names a layer that is quantised. Remove it.")
-    layers = {name: layer for name, layer in layers.items() if name not in saved}
+    layers = {name: layer for name, layer in layers.items() if name not in saved and _peft_adapts(model, name)}
     hint = " The head and the embeddings go under modulesToSave."
     chosen = _select("targetModules", lora.target_modules, layers, hint) if lora.target_modules else list(layers)
     if lora.target_parameters:
@@ -42,19 +54,25 @@ def new_adapter(model: Any, spec: Spec) -> Any:
         _select("targetParameters", lora.target_parameters, fused)
     if not chosen and not lora.target_parameters:
         raise JobError(Reason.INVALID_MODEL, f"{spec.model.uri} has no linear layer to adapt. Choose another model.")
+    return chosen, saved
+
+
+def new_adapter(model: Any, spec: Spec, naming: Naming) -> Any:
+    lora, (chosen, saved) = spec.method.lora, chosen_modules(model, spec)
     config = LoraConfig(
         task_type="CAUSAL_LM",
         r=lora.rank,
         lora_alpha=lora.alpha,
         lora_dropout=lora.dropout,
-        target_modules=shortest_targets(model, chosen),
+        # A record of semantics 1 names none, and its checkpoints have what these endings take.
+        target_modules=naming.target_modules or shortest_targets(model, chosen),
         target_parameters=lora.target_parameters,
-        modules_to_save=shortest_targets(model, saved) or None,
+        modules_to_save=naming.modules_to_save or shortest_targets(model, saved) or None,
         # Preflight's model has no values to take apart.
         init_lora_weights="pissa" if lora.init == "pissa" and model.device.type != "meta" else True,
         use_rslora=lora.rslora,
         use_dora=lora.dora,
-        fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in layers.values()),
+        fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in linear_layers(model).values()),
     )
     torch.manual_seed(spec.training.seed)
     return get_peft_model(model, config)
@@ -62,6 +80,12 @@ def new_adapter(model: Any, spec: Spec) -> Any:
 
 def adapter_tensors(folder: Path) -> Tensors:
     return read_tensors(folder / (ADAPTER_WEIGHTS if (folder / ADAPTER_WEIGHTS).exists() else "adapter_model.bin"))
+
+
+def adapted_modules(model: Any, folder: Path) -> list[str]:
+    """The names of the linear layers that the adapter has a LoRA for."""
+    keys = adapter_tensors(folder)
+    return [name for name in linear_layers(model) if f"base_model.model.{name}.lora_A.weight" in keys]
 
 
 def existing_adapter(model: Any, folder: Path, uri: str, objective: ObjectiveType) -> Any:
@@ -89,9 +113,16 @@ def existing_adapter(model: Any, folder: Path, uri: str, objective: ObjectiveTyp
     names = saved_names(model, list(parameters))
     expected = {names[name]: list(getattr(each, "ds_shape", each.shape)) for name, each in parameters.items()}
     found = {key: list(each.shape) for key, each in adapter_tensors(folder).items() if key not in value_head.KEYS}
+    found = {key: shape for key, shape in found.items() if key in expected or not _is_second_name(key, expected)}
     if wrong := sorted(key for key in expected | found if expected.get(key) != found.get(key)):
         raise refusal(f"does not fit the base in {len(wrong)} tensors, such as {wrong[0]}. Check model.uri")
     return model
+
+
+def _is_second_name(key: str, expected: Container[str]) -> bool:
+    """On a class with a vision tower, a name has one more part: model.language_model.layers."""
+    parts = key.split(".")
+    return any(".".join(parts[:place] + parts[place + 1 :]) in expected for place in (2, 3))
 
 
 def saved_names(model: Any, names: list[str]) -> dict[str, str]:

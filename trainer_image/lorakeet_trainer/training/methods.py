@@ -7,13 +7,15 @@ import torch
 
 from lorakeet.api.reasons import JobError, Reason
 from lorakeet.api.spec import Spec
-from lorakeet_trainer.runs.record import Parameters
+from lorakeet_trainer.runs.record import Naming, Parameters
 from lorakeet_trainer.training.lora import existing_adapter, new_adapter
 from lorakeet_trainer.training.structure import base_of, decoder_layers, language_model, norms, output_head
 from lorakeet_trainer.training.value_head import Head, add_head
 
 
-def apply_method(model: Any, spec: Spec, adapter: Path | None = None, head: Head | None = None) -> Any:
+def apply_method(
+    model: Any, spec: Spec, adapter: Path | None = None, head: Head | None = None, naming: Naming | None = None
+) -> Any:
     """What trains is fp32 over any base: those are the master weights. So are the norms."""
     if spec.method.type != "lora":
         model.requires_grad_(False)
@@ -23,7 +25,7 @@ def apply_method(model: Any, spec: Spec, adapter: Path | None = None, head: Head
     elif spec.model.adapter and adapter:
         model = existing_adapter(model, adapter, str(spec.model.adapter.uri), spec.objective.type)
     else:
-        model = new_adapter(model, spec)
+        model = new_adapter(model, spec, naming or Naming())
     if spec.objective.type == "reward":
         _leave_out_logits(base_of(model))
     if spec.objective.type in ("reward", "ppo"):

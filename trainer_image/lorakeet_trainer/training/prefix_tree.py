@@ -18,11 +18,15 @@ from lorakeet_trainer.data.tokens import Indices, Sequence
 
 Ids = NDArray[np.uint32]
 
+LONG = np.uint32(1 << 31)
+"""Set in each id of a row that takes LongRoPE's long frequencies, so that it shares nothing with a short row."""
 
-def needed(sequence: Sequence) -> Ids:
+
+def needed(sequence: Sequence, long_rope: int | None = None) -> Ids:
     """The tokens before the last label. Nothing depends on the rest."""
     labelled = np.flatnonzero(sequence.weights[1:])
-    return sequence.ids[: labelled[-1] + 1 if len(labelled) else 1]
+    ids = sequence.ids[: labelled[-1] + 1 if len(labelled) else 1]
+    return ids | LONG if long_rope and len(sequence.ids) > long_rope else ids
 
 
 def shared_length(first: Ids, second: Ids) -> int:

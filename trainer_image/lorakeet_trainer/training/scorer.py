@@ -16,6 +16,7 @@ from lorakeet_trainer.training.attention.selection import KernelSelector
 from lorakeet_trainer.training.batches import MicroBatch
 from lorakeet_trainer.training.fused.fitting import Fusion
 from lorakeet_trainer.training.head import LogitShape, log_probabilities
+from lorakeet_trainer.training.positions import LongRope
 from lorakeet_trainer.training.structure import base_of, output_head
 
 
@@ -32,6 +33,7 @@ class Scorer(torch.nn.Module):
         self.kernels: list[Kernel[Any]] = []
         """Those of the last forward pass."""
         self.fusion = Fusion()
+        self.long_rope = LongRope(model)
         # transformers has no public way to read this back. Its SDPA cannot cap scores.
         capped = getattr(self.config, "attn_logit_softcapping", None)
         self._own_attention = "eager" if capped else model.config._attn_implementation
@@ -90,11 +92,13 @@ class Scorer(torch.nn.Module):
             taken.append(arguments[0])
             return arguments[0][:1, :1].detach()
 
+        def laid_out(of_rows: torch.Tensor) -> torch.Tensor:  # From [T] to [1, T], or to [rows, 1] if padded.
+            padded = self.attention == "padded"
+            return torch.stack([row[:1] for row in of_rows.split(batch.lengths)]) if padded else of_rows[None]
+
         def add_noise(_: torch.nn.Module, __: object, embeddings: torch.Tensor) -> torch.Tensor:
             """NEFTune: uniform noise of up to alpha / sqrt(length * width), by each sequence's own length."""
-            lengths, padded = batch.row_lengths, self.attention == "padded"
-            per_token = torch.stack([row[:1] for row in lengths.split(batch.lengths)]) if padded else lengths[None]
-            bound = self._neftune_alpha * (per_token[..., None] * embeddings.shape[-1]).rsqrt()
+            bound = self._neftune_alpha * (laid_out(batch.row_lengths)[..., None] * embeddings.shape[-1]).rsqrt()
             return embeddings + (torch.empty_like(embeddings).uniform_(-1, 1) * bound).to(embeddings.dtype)
 
         self.fusion.begin_pass()
@@ -102,6 +106,7 @@ class Scorer(torch.nn.Module):
         with (
             self.head.register_forward_pre_hook(take),
             self.base.get_input_embeddings().register_forward_hook(add_noise) if noisy else nullcontext(),
+            nullcontext() if batch.long is None else self.long_rope.by_row(laid_out(batch.long)),
             self.autocast(),
         ):
             logits = self.model(**inputs, use_cache=False).logits

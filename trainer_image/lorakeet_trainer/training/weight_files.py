@@ -16,6 +16,7 @@ from lorakeet_trainer.training.methods import trainable
 from lorakeet_trainer.training.tensor_files import Tensors
 
 CRITIC = "critic.safetensors"  # Apart from the adapter, which servers would refuse with it.
+_PEFT = "base_model.model."
 
 
 class WeightFiles:
@@ -26,7 +27,7 @@ class WeightFiles:
         self._config: dict[str, Any] | None = None
         self._start: Tensors = {}
         self.names = {name: name for name in parameters}
-        self._file = TRAINED_WEIGHTS
+        self._file, self._naming = TRAINED_WEIGHTS, assignment.naming
         self._head = {
             name: each.detach().cpu().clone() for name, each in parameters.items() if value_head.is_head(name)
         }
@@ -37,6 +38,8 @@ class WeightFiles:
         self._file = ADAPTER_WEIGHTS
         config = model.peft_config["default"].to_dict() | {"inference_mode": True, "init_lora_weights": True}
         config |= {"base_model_name_or_path": assignment.base_name, "revision": assignment.base_revision}
+        if self._naming.target_modules:  # PEFT may have shortened them, to what suits this class alone.
+            config |= {"target_modules": self._naming.target_modules}
         if spec.objective.type == "reward":
             config |= {"task_type": "SEQ_CLS", "modules_to_save": [*(config["modules_to_save"] or []), value_head.NAME]}
         if spec.method.lora.init == "pissa":
@@ -55,6 +58,9 @@ class WeightFiles:
         tensors = {self.names[name]: tensor for name, tensor in weights.items()}
         if self._apart:
             save_file({name: tensors.pop(name) for name in self._apart}, folder / CRITIC)
+        if self._config:  # PEFT and vLLM pass over names that their class lacks, so one file fits both classes.
+            second = {_PEFT + self._naming.own(key.removeprefix(_PEFT)): each for key, each in tensors.items()}
+            tensors |= {key: each.clone() for key, each in second.items() if key not in tensors}
         save_file(tensors, folder / self._file, metadata={"format": "pt"})
         if self._config:  # Sets are sorted, so that the same adapter is the same bytes.
             (folder / ADAPTER_CONFIG).write_text(json.dumps(self._config, indent=2, sort_keys=True, default=sorted))

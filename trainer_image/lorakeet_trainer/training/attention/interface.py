@@ -11,6 +11,7 @@ from lorakeet_trainer.training.attention.kernels import Kernel, UnfitError
 from lorakeet_trainer.training.attention.pieces import Layout
 from lorakeet_trainer.training.attention.selection import KernelSelector, LayerShape
 from lorakeet_trainer.training.attention.tree import attend
+from lorakeet_trainer.training.positions import scale_by_position
 
 NAME = "lorakeet"
 
@@ -45,6 +46,7 @@ def tree_attention(
         raise UnfitError("its attention has a bias or a mask of its own")
     # Rotary embeddings and norms can leave queries and keys in fp32 under autocast.
     query, key, value = (each.squeeze(0).transpose(0, 1).to(value.dtype) for each in (query, key, value))
+    query = scale_by_position(module, query, tree.layout.positions)
     sizes = query.shape[1], key.shape[1], query.shape[2], value.shape[2]
     shape = LayerShape(value.dtype, *sizes, bool(sliding_window), bool(softcap), s_aux is not None)
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling

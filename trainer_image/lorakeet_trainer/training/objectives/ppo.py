@@ -158,7 +158,7 @@ class Ppo(Objective):
             )
             for each, stop in zip(sequences, stopped, strict=True)
         ]
-        scores = judge(flatten(shown, self.group.device, judge.attention)).tolist()
+        scores = judge(flatten(shown, self.group.device, judge.attention, judge.long_rope.threshold)).tolist()
         return [
             score - (0 if stop else self._settings.unfinished_penalty)
             for score, stop in zip(scores, stopped, strict=True)
