@@ -91,7 +91,7 @@ def long_rope_model():
 
 @pytest.mark.parametrize("path", ["sdpa", "padded"])
 def test_under_longrope_each_row_has_the_frequencies_that_it_has_alone(path):
-    model, rows = long_rope_model(), random_rows([8, 12, 13, 20], shared=5)
+    model, rows = long_rope_model(), random_rows([8, 11, 12, 20], shared=5)  # Each has one token more.
     expected = sum(padded_loss(model, [row]) * label_count([row]) for row in rows)
     scorer = Scorer(model, torch.float32)
     scorer.use(path)
