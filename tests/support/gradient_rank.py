@@ -47,7 +47,7 @@ def take_steps(assignment, group):
     parts = assemble(assignment, tokens, group, lambda parameters, _: torch.optim.SGD(parameters, lr=RATE))
     # The largest share of the base that this rank holds at any moment.
     frozen, held = [each for each in parts.scorer.parameters() if not each.requires_grad], [0.0]
-    total = sum(getattr(each, "ds_numel", each.numel()) for each in frozen)
+    total = sum(getattr(each, "ds_numel", each.numel()) for each in frozen) or 1
     for module in parts.scorer.modules():
         module.register_forward_pre_hook(lambda *_: held.append(sum(each.numel() for each in frozen) / total))
     state = ShardedState(parts.engine, group)

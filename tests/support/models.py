@@ -49,6 +49,14 @@ ARCHITECTURES = {
     "lfm2": _DENSE | {"layer_types": ["conv", "full_attention"]},
     "deepseek_v3": _DENSE | _LATENT | {"moe_intermediate_size": 16, "first_k_dense_replace": 1} | _GROUPED_EXPERTS,
     "qwen3_5_text": _DENSE | _DELTA_NET | {"head_dim": 8, "layer_types": ["linear_attention", "full_attention"]},
+    "qwen3_5_moe_text": _DENSE
+    | _DELTA_NET
+    | {"head_dim": 8, "layer_types": ["linear_attention", "full_attention"], "num_experts": 4, "num_experts_per_tok": 2}
+    | {"moe_intermediate_size": 16, "shared_expert_intermediate_size": 16},
+    "granitemoehybrid": _DENSE
+    | {"layer_types": ["mamba", "attention"], "num_local_experts": 4, "shared_intermediate_size": 16}
+    | {"mamba_n_heads": 8, "mamba_d_state": 8, "mamba_chunk_size": 128},
+    "jamba": _DENSE | {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 4, "mamba_d_state": 4},
 }
 
 

@@ -1,6 +1,5 @@
 """Every family trains with the gradient of its own padded forward pass, on whichever path fits it."""
 
-import copy
 from functools import partial
 from types import SimpleNamespace
 
@@ -11,10 +10,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from lorakeet.api.plan import Plan
 from lorakeet.api.reasons import JobError, Reason
-from lorakeet.api.spec import Spec
 from lorakeet_trainer.data.answers import Answer
 from lorakeet_trainer.gpu_check.setups import random_rows
-from lorakeet_trainer.runs.identity import resolve
 from lorakeet_trainer.training import probe
 from lorakeet_trainer.training.attention import interface, selection
 from lorakeet_trainer.training.batches import flatten
@@ -31,45 +28,10 @@ from lorakeet_trainer.training.structure import linear_layers
 from tests.support import flash_reference
 from tests.support.models import ARCHITECTURES, save_tiny_model, tiny_config
 from tests.support.reference import padded_loss
+from tests.support.steps import CPU, SPEC, assert_plain_step, gradient, probed, tuned
 from tests.support.trees import random_tree
 
-CPU = Group(0, 1, torch.device("cpu"))
-SPEC = resolve(
-    Spec.model_validate({"model": {"uri": "a/b"}, "data": {"train": [{"uri": "x"}]}, "method": {"lora": {"rank": 2}}})
-)
-PADDED = {"falcon", "lfm2", "nemotron_h", "qwen3_5_text"}  # ALiBi, a convolution along the row, and recurrences.
-
-
-def tuned(architecture, **changes):
-    torch.manual_seed(0)
-    base = AutoModelForCausalLM.from_config(tiny_config(architecture, **changes), attn_implementation="eager")
-    for name, parameter in base.named_parameters():
-        if name.endswith(".bias"):  # They start at zero, which would hide one that is left out.
-            torch.nn.init.normal_(parameter, std=0.1)
-    model = apply_method(base, SPEC).eval()
-    for parameter in trainable(model).values():
-        torch.nn.init.normal_(parameter, std=0.1)
-    return model
-
-
-def gradient(model, loss):
-    return torch.cat([each.flatten() for each in torch.autograd.grad(loss, list(trainable(model).values()))])
-
-
-def assert_plain_step(model, path, group=CPU, dtype=torch.float32, tolerance=1e-4, warning=None, tile=None):
-    plain, scorer = copy.deepcopy(model), Scorer(model, dtype)
-    scorer.fusion = fuse(scorer.base, dtype, group.device, sharded=False)
-    warnings = probe.choose_attention(scorer, None, random_tree(0)[0], 30, group)
-    assert (scorer.attention, len(warnings)) == (path, int(path == "padded" or bool(warning))), warnings
-    assert not warning or warning in warnings[0]
-    scorer.fusion.tile(tile)
-    for sequences in map(random_tree, range(3)):
-        expected, batch = padded_loss(plain, sequences), flatten(sequences, group.device, path)
-        actual = token_loss(scorer(batch), batch) / label_count(sequences)
-        assert actual.item() == pytest.approx(expected.item(), rel=tolerance / 10)
-        expected_gradient = gradient(plain, expected)
-        assert (gradient(model, actual) - expected_gradient).norm() / expected_gradient.norm() < tolerance
-    return scorer
+PADDED = {"falcon"}  # ALiBi.
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
@@ -159,11 +121,6 @@ def test_a_newer_flash_implementation_that_fails_is_switched_off_again(monkeypat
         assert_plain_step(tuned("llama"), "flash", warning="FlashAttention 2, since FA4 gave a wrong gradient")
     selection.activate_newer_flash(CPU.device)
     assert registry.current_flash_attention_impl() is None
-
-
-def probed(model, dtype):
-    scorer = Scorer(model, dtype)
-    return probe.choose_attention(scorer, None, random_tree(0)[0], 30, CPU)
 
 
 def test_in_16_bits_one_token_that_is_rounded_otherwise_is_no_reason_to_pad():

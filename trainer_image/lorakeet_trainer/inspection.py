@@ -14,6 +14,7 @@ from transformers import (
     GenerationConfig,
 )
 
+from lorakeet.api.plan import Experts
 from lorakeet.api.reasons import JobError, Reason
 from lorakeet.api.spec import Spec
 from lorakeet_trainer.data.template_choice import plain_template, with_defaults
@@ -27,7 +28,8 @@ from lorakeet_trainer.training.lora import adapted_modules, chosen_modules
 from lorakeet_trainer.training.methods import apply_method, count_parameters
 from lorakeet_trainer.training.positions import LongRope, scaled_from
 from lorakeet_trainer.training.quantising import check_quantisable, check_stored_format
-from lorakeet_trainer.training.structure import output_head, shortest_targets
+from lorakeet_trainer.training.router_loss import trained_routers
+from lorakeet_trainer.training.structure import base_of, mixtures, output_head, shortest_targets
 
 
 @dataclass(frozen=True)
@@ -42,11 +44,19 @@ class Inspection:
     """Whether semantics 1 gave a result that the checkpoint's own class ignores, or adapted experts unasked."""
     long_rope: int | None
     scaled_from: int | None
+    experts: Experts | None
+    balances_routers: bool
 
     def is_corrected(self, longest: int, step_tokens: int) -> bool:
         """Whether semantics 1 could give another result."""
         looped = self.footprint.repeated and self.footprint.fused
-        return self.misnamed or looped or longest > (self.long_rope or inf) or step_tokens >= (self.scaled_from or inf)
+        return (
+            self.misnamed
+            or looped
+            or self.balances_routers
+            or longest > (self.long_rope or inf)
+            or step_tokens >= (self.scaled_from or inf)
+        )
 
 
 def empty_model(folder: Path, uri: str | None, tokenizer_folder: Path, *, trust: bool) -> tuple[Any, Any]:
@@ -89,8 +99,17 @@ def inspect_model(
     )
     with init_empty_weights():
         model = apply_method(model, spec, adapter, naming=naming)
+    experts = _experts(base_of(model))
+    balances = bool(trained_routers(base_of(model)) and spec.training.router_aux_loss_coefficient)
     parameters, footprint = count_parameters(model), footprint_of(model, spec)
-    return Inspection(vocabulary, parameters, footprint, warnings, embeddings, naming, misnamed, *thresholds)
+    return Inspection(
+        vocabulary, parameters, footprint, warnings, embeddings, naming, misnamed, *thresholds, experts, balances
+    )
+
+
+def _experts(model: Any) -> Experts | None:
+    trains = [each.requires_grad for mixture in mixtures(model) for each in mixture.experts.parameters()]
+    return None if not trains else "trained" if any(trains) else "frozen"
 
 
 def _naming(spec: Spec, folder: Path, model: Any, adapter: Path | None) -> tuple[Naming, bool]:

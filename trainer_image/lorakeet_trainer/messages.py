@@ -44,6 +44,7 @@ class Assignment(Record):
     stop_ids: list[int]
     added_tokens: dict[str, int] = Field(default={})
     naming: Naming = Naming()
+    balances_routers: bool = False
     closing_ids: list[int] = Field(default=[])
     tokens: Path
     staging: Path

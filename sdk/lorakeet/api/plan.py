@@ -6,6 +6,7 @@ from lorakeet.api.fields import Count, Record
 from lorakeet.api.spec_hardware import Attention, Precision
 
 MLP_TILE_TOKENS = 4096
+Experts = Literal["frozen", "trained"]
 
 
 class Memory(Record):
@@ -52,6 +53,8 @@ class Plan(Record):
     """Optimiser steps in the run."""
     trainable_parameters: Count
     """Weights that train."""
+    experts: Experts | None = None
+    """Whether the routed experts train, in a mixture of experts."""
     total_parameters: Count
     """All weights, the adapter's too."""
     scratch_bytes: Count

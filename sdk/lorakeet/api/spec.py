@@ -51,6 +51,8 @@ class Training(Strict):
     """Decides the adapter's first values and the order of the rows."""
     neftune_alpha: NewRun[float] = Field(default=0.0, ge=0, le=1000)
     """NEFTune: noise on the embeddings, in training only. Above 0, the result depends on the number of ranks."""
+    router_aux_loss_coefficient: NewRun[float] = Field(default=0.001, ge=0, le=10)
+    """The weight of the load-balancing loss, where a mixture of experts' routers train; 0 turns that off."""
 
 
 class Checkpoints(Strict):
@@ -148,9 +150,9 @@ class Spec(Strict):
             "model.quantization works with no pissa or targetParameters; remove one",
         ),
         Rule(
-            f"!({_IS_STAGE_3} && ({_IS_QUANTISED} || {_IS_PISSA} || {_HAS_PARAMETERS}))",
-            lambda spec: not (spec.runtime.zero_stage == 3 and (spec.is_quantised or spec.needs_whole_weights)),
-            "runtime.zeroStage 3 works with no quantization, pissa or targetParameters; use stage 2",
+            f"!({_IS_STAGE_3} && ({_IS_QUANTISED} || {_IS_PISSA}))",
+            lambda spec: not (spec.runtime.zero_stage == 3 and (spec.is_quantised or spec.method.lora.init == "pissa")),
+            "runtime.zeroStage 3 works with no quantization or pissa; use stage 2",
         ),
         Rule(
             "!has(self.objective) || !has(self.objective.type) || self.objective.type != 'pretrain'"

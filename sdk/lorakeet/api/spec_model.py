@@ -89,7 +89,7 @@ class Lora(Strict):
     target_modules: NewRun[Names | None] = None
     """Linear layers to adapt, by the end of their names. Left out: all of the language model's but its head."""
     target_parameters: NewRun[Names | None] = None
-    """Weights that are in no linear layer, such as fused experts' mlp.experts.down_proj."""
+    """Weights that are in no linear layer, such as routed experts: [experts.gate_up_proj, experts.down_proj]."""
     modules_to_save: NewRun[Names | None] = None
     """Modules to train whole, such as lm_head or embed_tokens."""
     init: NewRun[Literal["default", "pissa"]] = "default"

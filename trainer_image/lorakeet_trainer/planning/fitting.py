@@ -32,10 +32,17 @@ def rank_tokens(spec: Spec, sizes: Sizes, ranks: int) -> int:
     return -(-spec.training.global_batch_size // ranks) * sizes.longest_row
 
 
+def _copies_parameters(spec: Spec, sizes: Sizes) -> bool:
+    known = sizes.model.copies_parameters
+    return bool(spec.method.lora.target_parameters) if known is None else known
+
+
 def _stages(spec: Spec, sizes: Sizes, ranks: int) -> list[int]:
     if spec.runtime.zero_stage is not None:
         return [spec.runtime.zero_stage]
-    whole = spec.is_quantised or spec.needs_whole_weights or spec.objective.ppo
+    whole = (
+        spec.is_quantised or spec.method.lora.init == "pissa" or spec.objective.ppo or _copies_parameters(spec, sizes)
+    )
     shardable = sizes.model.shardable and not (whole or sizes.model.stored_quantised)
     stages = [0, 1, 2, 3][: 1 if ranks == 1 else 4 if shardable else 3]
     return (stages[1:] or [1]) if spec.runtime.offload else stages
@@ -108,6 +115,11 @@ def check_fit(spec: Spec, sizes: Sizes, plan: Plan, gpu_bytes: int | None) -> li
     """Raises if the tensors alone are too much. Returns a warning if they leave too little over."""
     if plan.zero_stage == 3 and (sizes.model.stored_quantised or not sizes.model.shardable):
         raise cannot_shard(spec)
+    if plan.zero_stage == 3 and _copies_parameters(spec, sizes):
+        problem = (
+            f"Under ZeRO-3, targetParameters takes only experts that run as grouped matmuls, unlike {spec.model.uri}'s."
+        )
+        raise JobError(Reason.INVALID_SPEC, f"{problem} Set runtime.zeroStage to 2 or less.")
     if gpu_bytes is None or plan.device != "cuda":
         return []
     # A budget that no step can fill costs nothing.

@@ -12,11 +12,13 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from lorakeet.api.spec import Spec
-from lorakeet_trainer.planning.layer_profile import LayerProfile, kind_of, profile_layers
+from lorakeet_trainer.planning.layer_profile import LayerProfile, profile_layers
 from lorakeet_trainer.planning.sizes import Footprint
 from lorakeet_trainer.planning.zero_weights import SkipLargeOperations, fill_with_zeros
 from lorakeet_trainer.training.fused.adapters import is_plain_lora
+from lorakeet_trainer.training.fused.experts import copies_parameters
 from lorakeet_trainer.training.fused.fitting import fuse
+from lorakeet_trainer.training.layer_kinds import kind_of
 from lorakeet_trainer.training.methods import keep_masters_in_fp32
 from lorakeet_trainer.training.quantising import stored_format
 from lorakeet_trainer.training.scorer import Scorer
@@ -75,6 +77,7 @@ def _from_shapes(model: Any, spec: Spec) -> Footprint:
         largest_part=max(_size(layer), base.get_input_embeddings().weight.numel()),
         stored_quantised=quantised,
         shardable=stored != "mxfp4",
+        copies_parameters=copies_parameters(base),
         kept=kept,
         spared=0,
         copied=sum(each.in_features for each in adapters),

@@ -16,6 +16,7 @@ from lorakeet_trainer.data.tokens import Sequence
 from lorakeet_trainer.planning.live_bytes import LiveBytes, tensors_in
 from lorakeet_trainer.training.batches import flatten
 from lorakeet_trainer.training.fused.compiling import eager
+from lorakeet_trainer.training.layer_kinds import kind_of
 from lorakeet_trainer.training.scorer import Scorer
 from lorakeet_trainer.training.structure import decoder_layers
 
@@ -37,13 +38,6 @@ class LayerProfile(NamedTuple):
     weight_peak: float
     repeated: bool = False
     """Whether the model runs its layers more than once."""
-
-
-def kind_of(layer: nn.Module) -> Hashable:
-    """Layers of one kind have the same weights' shapes and the same switches."""
-    switches = [(name, value) for each in layer.modules() for name, value in vars(each).items()]
-    weights = [(name, each.shape, each.requires_grad) for name, each in layer.named_parameters()]
-    return *weights, *(pair for pair in switches if isinstance(pair[1], bool | str))
 
 
 def profile_layers(scorer: Scorer, device: torch.device) -> list[LayerProfile]:

@@ -38,6 +38,7 @@ def make_plan(spec: Spec, record: RunRecord, gpu_bytes: int | None, *, cached: b
         micro_batch_tokens=runtime.micro_batch_tokens or tokens,
         total_steps=record.total_steps,
         trainable_parameters=record.parameters.trainable,
+        experts=record.experts,
         total_parameters=record.parameters.total,
         scratch_bytes=_scratch_bytes(spec, record, cached=cached),
     )

@@ -32,6 +32,8 @@ class Footprint(Record):
     # Older records lack the rest.
     shardable: bool = True
     """False for MXFP4, which every rank unpacks whole as it loads."""
+    copies_parameters: bool | None = None
+    """Whether PEFT adds an adapter to a copy of a weight, which it cannot do under ZeRO-3."""
     queries: int | None = None
     layer_input: int | None = None
     peak: int | None = None

@@ -4,6 +4,7 @@ from typing import Literal
 
 from lorakeet.api.fields import Json, Record
 from lorakeet.api.findings import Bin
+from lorakeet.api.plan import Experts
 from lorakeet.api.spec import Spec
 from lorakeet.api.status import Checkpoint, DataCounts, Pins, Result
 from lorakeet.storage.store import FileDigest
@@ -53,6 +54,8 @@ class RunRecord(Record):
     parameters: Parameters
     footprint: Footprint
     naming: Naming = Naming()
+    experts: Experts | None = None
+    balances_routers: bool = False
     longest_row: int
     """The tokens of all its sequences."""
     shared_prefix: int

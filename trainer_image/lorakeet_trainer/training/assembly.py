@@ -11,6 +11,8 @@ from lorakeet.api.reasons import JobError, Reason
 from lorakeet.api.spec import Training
 from lorakeet_trainer.data.tokens import TokenSet
 from lorakeet_trainer.messages import Assignment
+from lorakeet_trainer.planning.fitting import rank_tokens
+from lorakeet_trainer.planning.memory import MOST_TOKENS
 from lorakeet_trainer.training.companions import Companions, frozen_scorer, load_reward_model, twin
 from lorakeet_trainer.training.engine import Engine, adamw, connect_deepspeed
 from lorakeet_trainer.training.fused.fitting import fuse
@@ -19,6 +21,7 @@ from lorakeet_trainer.training.loading import DTYPES, load_base, sharding, slow_
 from lorakeet_trainer.training.memory_use import apply_plan, refit
 from lorakeet_trainer.training.methods import apply_method, trainable
 from lorakeet_trainer.training.probe import choose_attention
+from lorakeet_trainer.training.router_loss import RouterLoss
 from lorakeet_trainer.training.scorer import Scorer
 from lorakeet_trainer.training.untrained_tokens import untrained_token_warnings
 from lorakeet_trainer.training.value_head import Head, find_head, width_of
@@ -61,8 +64,11 @@ def assemble(
     scorer.fusion = fuse(scorer.base, scorer.dtype, group.device, sharded=plan.zero_stage == 3)
     optimizer = make_optimizer(list(trainable(model).values()), spec.training)
     engine = Engine(scorer, optimizer, plan, spec.training.max_grad_norm, group)
+    if assignment.balances_routers:
+        engine.router_loss = RouterLoss(scorer.base, spec.training.router_aux_loss_coefficient)
     sample, longest = tokens.sequences(tokens.train[:1])[0], tokens.longest() + (ppo.max_new_tokens if ppo else 0)
-    warnings += choose_attention(scorer, spec.runtime.attention, sample, longest, group)
+    most = min(MOST_TOKENS, rank_tokens(spec, assignment.sizes, group.size)) if assignment.sizes else 0
+    warnings += choose_attention(scorer, spec.runtime.attention, sample, longest, group, batch_tokens=most)
     warnings += untrained_token_warnings(scorer, assignment.added_tokens)
     scorer.train()
     plan = refit(

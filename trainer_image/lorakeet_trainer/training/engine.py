@@ -7,11 +7,13 @@ they are, so gradients are accumulated, reduced and applied in fp32 at every ZeR
 import math
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
 import deepspeed
 import torch
+from peft.tuners.lora.layer import ParamWrapper
 
 from lorakeet.api.fields import Json
 from lorakeet.api.plan import Plan
@@ -21,6 +23,7 @@ from lorakeet_trainer.training.batches import MicroBatch, flatten
 from lorakeet_trainer.training.dealing import IDLE
 from lorakeet_trainer.training.group import PATIENCE, Group
 from lorakeet_trainer.training.methods import trainable
+from lorakeet_trainer.training.router_loss import RouterLoss
 from lorakeet_trainer.training.scorer import Scorer
 
 Loss = Callable[[torch.Tensor, MicroBatch], torch.Tensor]
@@ -75,6 +78,7 @@ class Engine:
         self.shapes = {name: getattr(each, "ds_shape", each.shape) for name, each in self.parameters.items()}
         self.optimizer = optimizer
         self.stage = plan.zero_stage
+        self.router_loss: RouterLoss | None = None
         self._group, self._fusion = group, scorer.fusion
         self._max_grad_norm = max_grad_norm
         self._loss_scale = _FIRST_LOSS_SCALE if plan.precision == "fp16" else 1.0
@@ -90,9 +94,12 @@ class Engine:
             self._engine.enable_backward_allreduce = group.size > 1
             self._engine.allreduce_gradients = partial(self._engine.allreduce_gradients, bucket_elements(plan))
         if self.stage == 3:
-            # A weight that is used outside its own module is not gathered: the head's by us, and a layer's by DoRA.
+            # A weight that is used outside its own module is not gathered: the head's by us, a layer's by DoRA,
+            # and the factors of experts' LoRA by their wrapper.
             doras = [(each, each) for each in scorer.modules() if getattr(each, "lora_magnitude_vector", None)]
-            for user, owner in [(scorer, scorer.head), *doras]:
+            wrappers = [each for each in scorer.modules() if isinstance(each, ParamWrapper)]
+            factors = [(each, part) for each in wrappers for part in (each.lora_A, each.lora_B)]
+            for user, owner in [(scorer, scorer.head), *doras, *factors]:
                 for parameter in owner.parameters():
                     deepspeed.zero.register_external_parameter(user, parameter)
 
@@ -100,17 +107,26 @@ class Engine:
         scores: torch.Tensor = self._engine(batch)
         return scores
 
-    def accumulate(self, batches: list[MicroBatch], loss_of: Loss, divisor: float) -> torch.Tensor:
-        """Takes the gradient of (the sum of all ranks' losses) / divisor, and returns this rank's part of that."""
-        sums = []
+    def accumulate(self, batches: list[MicroBatch], loss_of: Loss, divisor: float, labels: int = 1) -> torch.Tensor:
+        """Takes the gradient of (the sum of all ranks' losses) / divisor, and returns this rank's part of that.
+
+        The routers' loss is divided by `labels`, and is only in the gradient.
+        """
+        sums, routers = [], self.router_loss
         for number, batch in enumerate(batches, 1):
             # Below ZeRO-2, gradients are reduced only at the boundary: once a step.
             last = number == len(batches)
             self._engine.set_gradient_accumulation_boundary(last)
-            with self._fusion.micro_batch(casts=number == 1, delivers=last or self.stage >= 2):
+            with (
+                self._fusion.micro_batch(casts=number == 1, delivers=last or self.stage >= 2),
+                routers.recording() if routers else nullcontext(),
+            ):
                 figures = loss_of(self._engine(batch), batch).reshape(-1) / divisor
+            loss = figures[0].float()
+            if routers:
+                loss = loss + routers.take(batch, padded=self._engine.module.attention == "padded") / max(1, labels)
             # DeepSpeed averages over ranks, and we want the sum.
-            self._engine.backward(figures[0].float() * (self._group.size * self._loss_scale))
+            self._engine.backward(loss * (self._group.size * self._loss_scale))
             sums.append(figures.detach())
         return torch.stack(sums).sum(dim=0)
 

@@ -85,7 +85,7 @@ class Loop:
             log.info(
                 f"Trainable parameters: {plan.trainable_parameters:,} of {plan.total_parameters:,} ({share:.2%}). "
                 f"Ranks: {group.size} on {plan.device}, DeepSpeed ZeRO-{plan.zero_stage}, {plan.precision}, "
-                f"{plan.attention} attention."
+                f"{plan.attention} attention." + (f" The routed experts are {plan.experts}." if plan.experts else "")
             )
         self._tell(Started(plan=parts.plan, warnings=parts.warnings))
 

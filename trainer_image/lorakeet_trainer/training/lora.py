@@ -50,7 +50,7 @@ def chosen_modules(model: Any, spec: Spec) -> tuple[list[str], list[str]]:
     hint = " The head and the embeddings go under modulesToSave."
     chosen = _select("targetModules", lora.target_modules, layers, hint) if lora.target_modules else list(layers)
     if lora.target_parameters:
-        fused = [name for name, each in model.named_parameters() if each.dim() == 3]
+        fused = [name for name, each in model.named_parameters() if len(getattr(each, "ds_shape", each.shape)) == 3]
         _select("targetParameters", lora.target_parameters, fused)
     if not chosen and not lora.target_parameters:
         raise JobError(Reason.INVALID_MODEL, f"{spec.model.uri} has no linear layer to adapt. Choose another model.")

@@ -1,13 +1,15 @@
 """Chooses the attention by trying it on the real model, since a wrong one gives no error.
 
 A tiny prefix tree must give what its rows give through the model's own attention, and a change to one
-row must leave the others as they were. Recurrent layers and ALiBi fail this, and train on padded batches.
+row must leave the others as they were. ALiBi fails this, and trains on padded batches. Then a tree
+of the job's own size must pass too, since some models act otherwise past a length.
 """
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from lorakeet.api.plan import MLP_TILE_TOKENS
 from lorakeet.api.reasons import JobError, Reason
 from lorakeet.api.spec_hardware import Attention
 from lorakeet_trainer.data.tokens import Sequence
@@ -23,13 +25,24 @@ from lorakeet_trainer.training.attention.selection import (
 from lorakeet_trainer.training.batches import flatten
 from lorakeet_trainer.training.group import Group
 from lorakeet_trainer.training.head import LogitShape
+from lorakeet_trainer.training.layer_kinds import one_layer_of_each_kind
 from lorakeet_trainer.training.prefix_tree import Ids
+from lorakeet_trainer.training.recurrent.schedule import LEAST_SAVED, LEAST_SHARED
 from lorakeet_trainer.training.scorer import Scorer
+
+_MOST_COMPARED = 1024  # The model's own attention may hold a score for every pair of tokens.
 
 
 @torch.no_grad()
 def choose_attention(
-    scorer: Scorer, wanted: Attention | None, sample: Sequence, longest: int, group: Group, *, first: bool = True
+    scorer: Scorer,
+    wanted: Attention | None,
+    sample: Sequence,
+    longest: int,
+    group: Group,
+    *,
+    first: bool = True,
+    batch_tokens: int = 0,
 ) -> list[str]:
     """Sets the scorer's attention, and returns warnings. Only a process's `first` model switches FA3 or FA4 on."""
     no_flash = flash_objection(group.device, scorer.dtype)
@@ -55,6 +68,8 @@ def choose_attention(
     # Every rank makes the same passes, as ZeRO-3 needs.
     if not _on_any_rank(objection, group) and _leak(scorer, ids, group.device) > rounding:
         objection = "rows in a flat batch affect each other"
+    if not _on_any_rank(objection, group):
+        objection = _objection_at_full_size(scorer, sample.ids, longest, batch_tokens, group.device)
     if not _on_any_rank(objection, group):
         scorer.use("flash" if scorer.selector.uses_flash else "sdpa")
         return scorer.selector.warnings
@@ -100,7 +115,8 @@ def _objection(scorer: Scorer, rows: list[Sequence], expected: Tensor, longest: 
         if trouble_of(error):
             raise
         return f"it cannot run without a mask ({type(error).__name__})"
-    if len(scorer.kernels) < scorer.config.num_hidden_layers:
+    # A hybrid may have layers that are only an MLP.
+    if len(scorer.kernels) < scorer.config.num_hidden_layers and not scorer.recurrences.calls:
         return "some of its layers do not use transformers' attention interface"
     # Rows this short cannot show a window that the model applies only through its mask.
     for name in ("sliding_window", "attention_chunk_size", "window_size"):
@@ -113,6 +129,39 @@ def _objection(scorer: Scorer, rows: list[Sequence], expected: Tensor, longest: 
     else:  # Rounding can send a token to another expert, so most of each row must agree, and not all.
         agrees = all(row.median() <= 0.1 for row in errors.split([len(each.ids) - 1 for each in rows]))
     return None if agrees else "a flat batch gives other results than the same rows padded"
+
+
+def _objection_at_full_size(
+    scorer: Scorer, ids: Ids, longest: int, batch_tokens: int, device: torch.device
+) -> str | None:
+    """Two rows must give at the end of a full micro-batch what each gives alone."""
+    random, length = np.random.default_rng(0), min(longest, _MOST_COMPARED)
+    prefix = random.choice(ids, length // 2)
+    compared = [random.choice(ids, 6), np.concatenate([prefix, random.choice(ids, length - len(prefix))])]
+    # Enough short rows for a recurrence to share the prefix's state.
+    branches = [
+        np.append(prefix, [number, number]) for number in range(LEAST_SAVED // max(len(prefix), LEAST_SHARED) + 2)
+    ]
+    others = [random.choice(ids, longest) for _ in range(max(1, batch_tokens // longest))]
+    rows = _labelled(*(each.astype(np.uint32) for each in [*compared, *branches, *others]))
+    for row in rows[len(compared) + len(branches) :]:
+        row.ids[0] = 0  # Which puts it first in the tree.
+    scorer.fusion.tile(MLP_TILE_TOKENS)
+    with one_layer_of_each_kind(scorer.base):
+        batch = flatten(rows, device, "sdpa", scorer.long_rope.threshold)
+        actual = scorer.hidden_states(batch)[0][batch.labels[: sum(len(each) - 1 for each in compared)]]
+        scorer.use("padded")
+        with without_newer_flash():
+            expected = [
+                scorer.hidden_states(flatten([row], device, "padded", scorer.long_rope.threshold))[0]
+                for row in rows[:2]
+            ]
+    scorer.fusion.tile(None)
+    errors = _errors(actual, torch.cat(expected)).split([len(each) for each in expected])
+    # By parts, since a threshold may be near a row's end, and one token may be sent to another expert.
+    worst = max(float(part.median()) for part in [errors[0], *errors[1].split(max(8, length // 8))] if len(part) > 4)
+    agrees = worst <= (1e-3 if scorer.dtype == torch.float32 else 0.06)
+    return None if agrees else "a large flat batch gives other results than its rows alone"
 
 
 def _check_head(scorer: Scorer, hidden: Tensor, own_logits: Tensor) -> None:

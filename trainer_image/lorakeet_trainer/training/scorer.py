@@ -17,6 +17,7 @@ from lorakeet_trainer.training.batches import MicroBatch
 from lorakeet_trainer.training.fused.fitting import Fusion
 from lorakeet_trainer.training.head import LogitShape, log_probabilities
 from lorakeet_trainer.training.positions import LongRope
+from lorakeet_trainer.training.recurrent.interface import Recurrences
 from lorakeet_trainer.training.structure import base_of, output_head
 
 
@@ -32,6 +33,7 @@ class Scorer(torch.nn.Module):
         self.selector = KernelSelector(flash=False)
         self.kernels: list[Kernel[Any]] = []
         """Those of the last forward pass."""
+        self.recurrences = Recurrences(model)
         self.fusion = Fusion()
         self.long_rope = LongRope(model)
         # transformers has no public way to read this back. Its SDPA cannot cap scores.
@@ -58,6 +60,7 @@ class Scorer(torch.nn.Module):
         self.attention = kind
         self.model.set_attn_implementation(self._own_attention if kind == "padded" else interface.NAME)
         self.fusion.need_only(None)
+        self.recurrences.begin_pass(None)
 
     def forward(self, batch: MicroBatch) -> torch.Tensor:  # [L], or [2, L] for both
         """A label's value is that of the token before it."""
@@ -79,6 +82,7 @@ class Scorer(torch.nn.Module):
             return hidden.index_select(0, batch.predictors), logits
         # It stays set, for a backward pass that computes the layer again.
         self.fusion.need_only(batch.wanted if len(batch.wanted) < len(batch.ids) else None)
+        self.recurrences.begin_pass(batch.layout)
         through, positions = interface.Pass(batch.layout, self.selector), batch.layout.positions
         hidden, logits = self._run(batch, input_ids=batch.ids[None], position_ids=positions[None], tree=through)
         self.kernels = through.kernels

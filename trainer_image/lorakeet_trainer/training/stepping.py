@@ -36,7 +36,7 @@ def take_step(
 ) -> Outcome:
     counts = [sum(len(batch.ids) for batch in share.batches), vote]
     while True:
-        own = engine.accumulate(share.batches, share.loss_of, share.divisor).double()
+        own = engine.accumulate(share.batches, share.loss_of, share.divisor, share.labels).double()
         loss, *figures, computed, votes = group.total(torch.cat([own, own.new_tensor(counts)])).tolist()
         outcome = Outcome(loss, math.nan, figures, share.tokens, share.labels, round(computed), bool(votes))
         if not math.isfinite(loss):

@@ -1,6 +1,6 @@
 """Finds a model's parts by what they are and where they sit, since their names differ by family."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 from transformers.pytorch_utils import Conv1D
@@ -96,6 +96,34 @@ def _routers(model: Any) -> set[nn.Module]:
         beside = set(block.modules()) - set(experts.modules())
         routers |= {each for each in beside if isinstance(each, nn.Linear) and each.out_features in (count, 1)}
     return routers
+
+
+class Mixture(NamedTuple):
+    """Of experts, in one layer."""
+
+    experts: Any
+    router: Any
+    """The module with a weight row for each expert, if there is one."""
+    count: int
+    top_k: int
+
+
+def mixtures(model: Any) -> list[Mixture]:
+    found = []
+    for block in model.get_decoder().modules():
+        if not isinstance(experts := getattr(block, "experts", None), nn.Module):
+            continue
+        inner: Any = experts.get_base_layer() if hasattr(experts, "get_base_layer") else experts  # type: ignore[operator]
+        count = len(inner) if hasattr(inner, "__len__") else getattr(inner, "num_experts", 0)
+        beside: list[Any] = [each for each in block.modules() if each not in set(experts.modules())]
+        weights = {each: dict(each.named_parameters(recurse=False)).get("weight") for each in beside}
+        shapes = {
+            each: getattr(weight, "ds_shape", weight.shape) for each, weight in weights.items() if weight is not None
+        }
+        routers = [each for each, shape in shapes.items() if len(shape) == 2 and shape[0] == count]
+        router = min(routers, key=lambda each: not each.weight.requires_grad, default=None)  # PEFT may keep a copy.
+        found.append(Mixture(experts, router, count, getattr(router, "top_k", None) or getattr(block, "top_k", 1)))
+    return found
 
 
 def is_named(name: str, ending: str) -> bool:

@@ -1,8 +1,10 @@
 """Cuts a tree's attention into pieces of bounded size: a stretch of queries, and the keys to gather for it."""
 
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -15,6 +17,7 @@ from lorakeet_trainer.training.prefix_tree import PrefixTree, Segment
 BLOCK_QUERIES = {"cpu": 64, "cuda": 1024}
 """A small block computes fewer scores that its mask then hides, and a large one keeps a GPU busy."""
 
+T = TypeVar("T")
 Keys = torch.Tensor | slice
 """Indices into the tree's tokens. Consecutive ones are a slice, which needs no gather."""
 
@@ -52,17 +55,25 @@ class Layout:
     """A tree on a device. Layers may differ in their kernel, so each kind of piece is made when it is first used."""
 
     def __init__(self, tree: PrefixTree, device: torch.device) -> None:
-        self._tree, self._device = tree, device
+        self.tree, self.device = tree, device
         self.positions = to_device(tree.positions, device)  # [T]
+        self._made: dict[Hashable, Any] = {}
+
+    def cached(self, make: Callable[["Layout", Any], T], setting: Hashable) -> T:
+        """For what other kinds of layer derive from the tree."""
+        if (make, setting) not in self._made:
+            self._made[make, setting] = make(self, setting)
+        made: T = self._made[make, setting]
+        return made
 
     @cached_property
     def ends(self) -> torch.Tensor:  # [T]
-        return to_device(self._tree.ends, self._device)
+        return to_device(self.tree.ends, self.device)
 
     @cached_property
     def blocks(self) -> list[Block]:
-        tree, blocks, total = self._tree, [], len(self._tree.ids)
-        count = -(-total // BLOCK_QUERIES[self._device.type])
+        tree, blocks, total = self.tree, [], len(self.tree.ids)
+        count = -(-total // BLOCK_QUERIES[self.device.type])
         for number in range(count):
             start, stop = total * number // count, total * (number + 1) // count
             keys = np.concatenate([np.flatnonzero(tree.ends[:start] > start), np.arange(start, stop)])
@@ -73,10 +84,10 @@ class Layout:
     def segments(self) -> list[Segments]:
         groups: list[list[Segment]] = []
         room = 0
-        for segment in self._tree.segments:
+        for segment in self.tree.segments:
             if len(segment.path) > room:
                 groups.append([])
-                room = gathered_keys(len(self._tree.ids))
+                room = gathered_keys(len(self.tree.ids))
             groups[-1].append(segment)
             room -= len(segment.path)
         return [self._segments(group) for group in groups]
@@ -86,8 +97,8 @@ class Layout:
         return Segments(
             queries=slice(group[0].start, group[-1].stop),
             keys=self._keys(np.concatenate([each.path for each in group])),
-            query_starts=to_device([0, *accumulate(queries)], self._device, np.int32),
-            key_starts=to_device([0, *accumulate(keys)], self._device, np.int32),
+            query_starts=to_device([0, *accumulate(queries)], self.device, np.int32),
+            key_starts=to_device([0, *accumulate(keys)], self.device, np.int32),
             most_queries=max(queries),
             most_keys=max(keys),
         )
@@ -95,4 +106,4 @@ class Layout:
     def _keys(self, indices: Indices) -> Keys:
         if (np.diff(indices) == 1).all():
             return slice(int(indices[0]), int(indices[-1]) + 1)
-        return to_device(indices, self._device)
+        return to_device(indices, self.device)

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from lorakeet_trainer.training.fused.adapters import AdapterBuffers, is_plain_lora
 from lorakeet_trainer.training.fused.compiling import eager
+from lorakeet_trainer.training.fused.experts import group_experts
 from lorakeet_trainer.training.fused.gated import Activation, GatedMlp
 from lorakeet_trainer.training.fused.norms import rms_norm
 from lorakeet_trainer.training.fused.projections import Siblings
@@ -162,7 +163,8 @@ def _final_mlp(model: Any, device: torch.device) -> Any:
 
 @torch.no_grad()
 def fuse(model: Any, dtype: torch.dtype, device: torch.device, *, sharded: bool) -> Fusion:
-    """Under ZeRO-3 a layer's weights exist only in its own call, so only norms and rotations are fused."""
+    """Under ZeRO-3 a layer's weights exist only in its own call, so only norms, rotations and experts are fused."""
+    group_experts(model)
     with eager():
         for norm in rms_norms(model):
             _fit_norm(norm, device, sharded=sharded)

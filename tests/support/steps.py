@@ -1,0 +1,66 @@
+"""One forward and backward pass of a tiny model, in this process, held against its own padded one."""
+
+import copy
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from lorakeet.api.spec import Spec
+from lorakeet.api.spec_model import Method
+from lorakeet_trainer.runs.identity import resolve
+from lorakeet_trainer.training import probe
+from lorakeet_trainer.training.batches import flatten
+from lorakeet_trainer.training.feeding import label_count
+from lorakeet_trainer.training.fused.fitting import fuse
+from lorakeet_trainer.training.group import Group
+from lorakeet_trainer.training.methods import apply_method, trainable
+from lorakeet_trainer.training.objectives.supervised import token_loss
+from lorakeet_trainer.training.scorer import Scorer
+from tests.support.models import tiny_config
+from tests.support.reference import padded_loss
+from tests.support.trees import random_tree
+
+CPU = Group(0, 1, torch.device("cpu"))
+SPEC = resolve(
+    Spec.model_validate({"model": {"uri": "a/b"}, "data": {"train": [{"uri": "x"}]}, "method": {"lora": {"rank": 2}}})
+)
+
+
+def tuned(architecture, lora=None, **changes):
+    torch.manual_seed(0)
+    base = AutoModelForCausalLM.from_config(tiny_config(architecture, **changes), attn_implementation="eager")
+    for name, parameter in base.named_parameters():
+        if name.endswith(".bias"):  # They start at zero, which would hide one that is left out.
+            torch.nn.init.normal_(parameter, std=0.1)
+    method = Method.model_validate({"lora": {"rank": 2, "alpha": 4} | (lora or {})})
+    model = apply_method(base, SPEC.but(method=method)).eval()
+    for parameter in trainable(model).values():
+        torch.nn.init.normal_(parameter, std=0.1)
+    return model
+
+
+def gradient(model, loss):
+    found = torch.autograd.grad(loss, list(trainable(model).values()), materialize_grads=True)
+    return torch.cat([each.flatten() for each in found])
+
+
+def assert_plain_step(model, path, group=CPU, dtype=torch.float32, tolerance=1e-4, warning=None, tile=None):
+    plain, scorer = copy.deepcopy(model), Scorer(model, dtype)
+    scorer.fusion = fuse(scorer.base, dtype, group.device, sharded=False)
+    warnings = probe.choose_attention(scorer, None, random_tree(0)[0], 30, group)
+    assert (scorer.attention, len(warnings)) == (path, int(path == "padded" or bool(warning))), warnings
+    assert not warning or warning in warnings[0]
+    scorer.fusion.tile(tile)
+    for sequences in map(random_tree, range(3)):
+        expected, batch = padded_loss(plain, sequences), flatten(sequences, group.device, path)
+        actual = token_loss(scorer(batch), batch) / label_count(sequences)
+        assert actual.item() == pytest.approx(expected.item(), rel=tolerance / 10)
+        expected_gradient = gradient(plain, expected)
+        assert (gradient(model, actual) - expected_gradient).norm() / expected_gradient.norm() < tolerance
+    return scorer
+
+
+def probed(model, dtype, **options):
+    scorer = Scorer(model, dtype)
+    return probe.choose_attention(scorer, None, random_tree(0)[0], 30, CPU, **options)
