@@ -712,7 +712,8 @@ spec:
                         maxItems: 64
                         minItems: 1
                         type: array
-                        description: Weights that are in no linear layer, such as fused experts' mlp.experts.down_proj.
+                        description: 'Weights that are in no linear layer, such as routed experts: [experts.gate_up_proj,
+                          experts.down_proj].'
                       modulesToSave:
                         items:
                           maxLength: 256
@@ -818,6 +819,12 @@ spec:
                     description: 'NEFTune: noise on the embeddings, in training only. Above 0, the result depends
                       on the number of ranks. Left out: 0.0.'
                     maximum: 1000
+                    minimum: 0
+                    type: number
+                  routerAuxLossCoefficient:
+                    description: 'The weight of the load-balancing loss, where a mixture of experts'' routers train;
+                      0 turns that off. Left out: 0.001.'
+                    maximum: 10
                     minimum: 0
                     type: number
                 type: object
@@ -1139,10 +1146,10 @@ spec:
               rule: '!((has(self.model.quantization) && self.model.quantization != ''none'') && ((has(self.method)
                 && has(self.method.lora) && has(self.method.lora.init) && self.method.lora.init == ''pissa'') ||
                 (has(self.method) && has(self.method.lora) && has(self.method.lora.targetParameters))))'
-            - message: runtime.zeroStage 3 works with no quantization, pissa or targetParameters; use stage 2
+            - message: runtime.zeroStage 3 works with no quantization or pissa; use stage 2
               rule: '!((has(self.runtime) && has(self.runtime.zeroStage) && self.runtime.zeroStage == 3) && ((has(self.model.quantization)
                 && self.model.quantization != ''none'') || (has(self.method) && has(self.method.lora) && has(self.method.lora.init)
-                && self.method.lora.init == ''pissa'') || (has(self.method) && has(self.method.lora) && has(self.method.lora.targetParameters))))'
+                && self.method.lora.init == ''pissa'')))'
             - message: pretrain has no conversations; remove data.systemPrompt, data.trainOn and model.chatTemplate
               rule: '!has(self.objective) || !has(self.objective.type) || self.objective.type != ''pretrain'' ||
                 !(has(self.data.systemPrompt) || has(self.data.trainOn) || has(self.model.chatTemplate))'
@@ -1415,6 +1422,9 @@ spec:
                     minimum: 0
                     type: integer
                     format: int64
+                  experts:
+                    type: string
+                    description: Whether the routed experts train, in a mixture of experts.
                   totalParameters:
                     description: All weights, the adapter's too.
                     minimum: 0
@@ -1995,6 +2005,9 @@ spec:
                         minimum: 0
                         type: integer
                         format: int64
+                      experts:
+                        type: string
+                        description: Whether the routed experts train, in a mixture of experts.
                       totalParameters:
                         description: All weights, the adapter's too.
                         minimum: 0

@@ -25,6 +25,7 @@ from lorakeet_trainer.training.group import PATIENCE, Group
 from lorakeet_trainer.training.methods import trainable
 from lorakeet_trainer.training.router_loss import RouterLoss
 from lorakeet_trainer.training.scorer import Scorer
+from lorakeet_trainer.training.structure import decoder_layers
 
 Loss = Callable[[torch.Tensor, MicroBatch], torch.Tensor]
 """From the scorer's output to a sum over the micro-batch: the loss, or a vector of it and then other figures."""
@@ -70,6 +71,11 @@ def zero_settings(plan: Plan) -> Json:
     }
 
 
+def _find_external_parameters(finds: bool, layer: Any, *_: object) -> None:
+    for module in layer.modules():
+        module._parameters._in_forward = finds
+
+
 class Engine:
     def __init__(
         self, scorer: Scorer, optimizer: torch.optim.Optimizer, plan: Plan, max_grad_norm: float, group: Group
@@ -102,6 +108,10 @@ class Engine:
             for user, owner in [(scorer, scorer.head), *doras, *factors]:
                 for parameter in owner.parameters():
                     deepspeed.zero.register_external_parameter(user, parameter)
+            # DeepSpeed finds a model's own such uses, but only in a call through its engine, which the probe's is not.
+            for layer in decoder_layers(scorer.base):
+                layer.register_forward_pre_hook(partial(_find_external_parameters, True))
+                layer.register_forward_hook(partial(_find_external_parameters, False), always_call=True)
 
     def score(self, batch: MicroBatch) -> torch.Tensor:
         scores: torch.Tensor = self._engine(batch)
