@@ -151,6 +151,12 @@ spec:
                     description: An adapter to train further, in place of a new one.
                   chatTemplate:
                     properties:
+                      name:
+                        type: string
+                        description: A built-in template. chatml prints tools, calls and reasoning; a base that
+                          lacks its markers learns them.
+                        enum:
+                        - chatml
                       uri:
                         maxLength: 1024
                         minLength: 1
@@ -184,8 +190,20 @@ spec:
                     x-kubernetes-validations:
                     - message: give either uri or inline
                       rule: '!(has(self.uri) && has(self.inline))'
+                    - message: name takes no uri or inline; remove one
+                      rule: '!(has(self.name) && (has(self.uri) || has(self.inline)))'
                     description: 'How a conversation becomes text. Left out: the adapter''s, the model''s, or a
                       plain one.'
+                  addTokens:
+                    items:
+                      maxLength: 256
+                      minLength: 1
+                      type: string
+                    maxItems: 1024
+                    minItems: 1
+                    type: array
+                    description: Special tokens, new or the tokenizer's own. They count as tokens where the data
+                      spells them, and their rows of the embeddings and the head train.
                   trustRemoteCode:
                     description: 'Run Python files that come with the model. On a cluster, the class must allow
                       it. Left out: false.'
@@ -203,6 +221,8 @@ spec:
                   rule: has(self.uri) != has(self.fromJob)
                 - message: revision is only for the Hub; remove it
                   rule: '!has(self.revision) || (has(self.uri) && (self.uri.startsWith(''hf://'') || !self.uri.contains(''://'')))'
+                - message: an adapter brings its own tokens; remove addTokens
+                  rule: '!(has(self.adapter) && has(self.addTokens))'
                 description: The model to tune.
               data:
                 properties:
@@ -959,8 +979,16 @@ spec:
                       rule: self.matches(r'^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$')
                     description: A Secret for these URIs, in place of the job's.
                   merge:
-                    description: 'Also write a whole 16-bit model, with the adapter merged into it. Left out: false.'
+                    description: 'Also write a whole model, with the adapter merged into it. Left out: false.'
                     type: boolean
+                  dtype:
+                    enum:
+                    - bfloat16
+                    - float16
+                    - float32
+                    type: string
+                    description: 'Of the whole model''s weights. Left out: 16 bits for a merge, and otherwise the
+                      precision of training.'
                   publishUri:
                     maxLength: 512
                     minLength: 1
@@ -1140,6 +1168,9 @@ spec:
               rule: (!has(self.method) || !has(self.method.type) || self.method.type == 'lora') || !((has(self.model.quantization)
                 && self.model.quantization != 'none') || has(self.model.adapter) || (has(self.output) && has(self.output.merge)
                 && self.output.merge))
+            - message: output.dtype is for a whole model; set output.merge, or remove it
+              rule: '!has(self.output) || !has(self.output.dtype) || !(!has(self.method) || !has(self.method.type)
+                || self.method.type == ''lora'') || (has(self.output.merge) && self.output.merge)'
             - message: model.adapter keeps its own shape; remove method.lora
               rule: '!(has(self.model.adapter) && has(self.method) && has(self.method.lora))'
             - message: model.quantization works with no pissa or targetParameters; remove one

@@ -6,6 +6,6 @@ metadata: {name: tools}
 spec:
   model:
     uri: hf://HuggingFaceTB/SmolLM2-135M-Instruct
-    chatTemplate: {uri: chatml-tools.jinja}
+    chatTemplate: {name: chatml}
   data:
     train: [{uri: chats.jsonl}]

@@ -11,13 +11,13 @@ import yaml
 from transformers import AutoTokenizer
 
 from lorakeet.api.reasons import JobError
+from lorakeet_trainer.data.template_choice import built_in_template
 from tests.support.jobs import VALIDATION, jsonl, local_spec, make_order, manifest, merged, read_metrics, run_cli
 from tests.support.models import save_tiny_model
 from tests.support.pods import checked
 from tests.support.reference import load_stock, stock_loss
-from tests.support.services import ROOT
 
-TEMPLATE = (ROOT / "examples/tools/chatml-tools.jinja").read_text()
+TEMPLATE = built_in_template("chatml")
 
 
 def chat(prompt, answer):

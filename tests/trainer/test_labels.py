@@ -12,13 +12,13 @@ from lorakeet_trainer.data import limits
 from lorakeet_trainer.data.labels import Labeller
 from lorakeet_trainer.data.rows import RowError
 from lorakeet_trainer.data.template import ChatTemplate
+from lorakeet_trainer.data.template_choice import built_in_template
 from tests.support.jobs import jsonl
 from tests.support.labelling import answers, example_of, prepared, runs, spec_with, vocabulary_of
 from tests.support.models import CHATML, tiny_tokenizer
-from tests.support.services import ROOT
 
 END = "<|im_end|>"
-TOOLS = (ROOT / "examples/tools/chatml-tools.jinja").read_text()
+TOOLS = built_in_template("chatml")
 TEMPLATES = {
     "chatml": CHATML,
     "generation tags": (

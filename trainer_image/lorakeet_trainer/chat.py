@@ -81,6 +81,7 @@ def _load(folder: Path, base: str | None, record: Json) -> tuple[Any, list[_Spea
     from lorakeet_trainer.training.classes import training_class
     from lorakeet_trainer.training.group import avoid_cudnn_attention
     from lorakeet_trainer.training.quantising import quantise_weights_only, quantization_options
+    from lorakeet_trainer.training.token_rows import adapter_tokens
 
     avoid_cudnn_attention()
     logging.set_verbosity_error()
@@ -109,9 +110,10 @@ def _load(folder: Path, base: str | None, record: Json) -> tuple[Any, list[_Spea
         tokenizer = AutoTokenizer.from_pretrained(trained or name, revision=None if trained else revision)
         if not adapter:
             return tokenizer, [_Speaker("base", load(name, revision)), _Speaker("tuned", load(folder, None))]
-        model = PeftModel.from_pretrained(
-            load(name, revision, spec.get("model", {}).get("quantization", "none")), folder
-        )
+        model = load(name, revision, spec.get("model", {}).get("quantization", "none"))
+        if size := adapter_tokens(folder).size:
+            model.resize_token_embeddings(size)
+        model = PeftModel.from_pretrained(model, folder)
     except (OSError, ValueError, RuntimeError) as error:
         raise JobError(Reason.INVALID_MODEL, f"{folder} cannot be loaded on {name}: {str(error)[:400]}") from None
     return tokenizer, [_Speaker("base", model, model.disable_adapter), _Speaker("tuned", model)]

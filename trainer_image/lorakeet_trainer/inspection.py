@@ -1,7 +1,7 @@
 """What preflight learns of a model from its settings alone, with no weights loaded."""
 
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import inf
 from pathlib import Path
 from typing import Any
@@ -17,12 +17,13 @@ from transformers import (
 from lorakeet.api.plan import Experts
 from lorakeet.api.reasons import JobError, Reason
 from lorakeet.api.spec import Spec
+from lorakeet_trainer.added_tokens import add_tokens
 from lorakeet_trainer.data.template_choice import plain_template, with_defaults
 from lorakeet_trainer.data.vocabulary import Vocabulary
 from lorakeet_trainer.naming import check_names, find_prefixes, modules_to_save, reaches_experts, target_modules
 from lorakeet_trainer.planning.footprint import footprint_of
 from lorakeet_trainer.planning.sizes import Footprint
-from lorakeet_trainer.runs.record import Naming, Parameters
+from lorakeet_trainer.runs.record import Naming, Parameters, TrainedTokens
 from lorakeet_trainer.training.classes import own_class, training_class
 from lorakeet_trainer.training.lora import adapted_modules, chosen_modules
 from lorakeet_trainer.training.methods import apply_method, count_parameters
@@ -46,6 +47,8 @@ class Inspection:
     scaled_from: int | None
     experts: Experts | None
     balances_routers: bool
+    tokens: TrainedTokens
+    provable: bool
 
     def is_corrected(self, longest: int, step_tokens: int) -> bool:
         """Whether semantics 1 could give another result."""
@@ -82,28 +85,43 @@ def inspect_model(
     model, tokenizer = empty_model(folder, spec.model.uri, folder, trust=spec.model.trust_remote_code)
     config = model.config
     warnings = check_stored_format(config, spec) + check_quantisable(model, spec)
-    needed = model.num_parameters()
+    needed, provable = model.num_parameters(), True
     if spec.objective.type == "reward":
-        warnings += _check_classifier(spec, config, model)
+        doubts = _check_classifier(spec, config, model)
+        warnings, provable = warnings + doubts, not doubts
         needed -= output_head(model).weight.numel()
     if stored_weights and stored_weights < needed and not hasattr(config, "quantization_config"):
         message = f"{spec.model.uri} holds {stored_weights:,} weights, and its config.json calls for {needed:,}."
         raise JobError(Reason.INVALID_MODEL, f"{message} Copy the model again.")
     if template is None and adapter and (adapter / "chat_template.jinja").exists():
         template = (adapter / "chat_template.jinja").read_text("utf-8", "replace")
+    _check_tokenizer(tokenizer, spec.model.uri)
+    tokens = add_tokens(spec, model, tokenizer, _stops(folder, config.get_text_config(), tokenizer), adapter)
     vocabulary = read_vocabulary(spec, folder, config.get_text_config(), tokenizer, template)
+    vocabulary = replace(vocabulary, in_data=tuple(tokens.in_data))
     naming, misnamed = _naming(spec, folder, model, adapter)
     embeddings, thresholds = (
-        model.get_input_embeddings().num_embeddings,
+        tokens.size or model.get_input_embeddings().num_embeddings,
         (LongRope(model).threshold, scaled_from(model)),
     )
     with init_empty_weights():
-        model = apply_method(model, spec, adapter, naming=naming)
+        model = apply_method(model, spec, adapter, naming=naming, tokens=tokens)
     experts = _experts(base_of(model))
     balances = bool(trained_routers(base_of(model)) and spec.training.router_aux_loss_coefficient)
     parameters, footprint = count_parameters(model), footprint_of(model, spec)
     return Inspection(
-        vocabulary, parameters, footprint, warnings, embeddings, naming, misnamed, *thresholds, experts, balances
+        vocabulary,
+        parameters,
+        footprint,
+        warnings,
+        embeddings,
+        naming,
+        misnamed,
+        *thresholds,
+        experts,
+        balances,
+        tokens,
+        provable,
     )
 
 
@@ -143,12 +161,15 @@ def _check_classifier(spec: Spec, config: Any, model: Any) -> list[str]:
     return [f"{problem}, so only a ppo job can load the result."]
 
 
-def read_vocabulary(spec: Spec, folder: Path, config: Any, tokenizer: Any, template: str | None) -> Vocabulary:
+def _check_tokenizer(tokenizer: Any, uri: str | None) -> None:
     backend = getattr(tokenizer, "backend_tokenizer", None)
     # With no tokenizer files, transformers makes up one that knows only its special tokens.
     if backend is None or tokenizer.eos_token is None or len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
-        message = f"{spec.model.uri} needs a tokenizer.json, and an eos_token in its tokenizer_config.json. Add them."
+        message = f"{uri} needs a tokenizer.json, and an eos_token in its tokenizer_config.json. Add them."
         raise JobError(Reason.INVALID_MODEL, message)
+
+
+def read_vocabulary(spec: Spec, folder: Path, config: Any, tokenizer: Any, template: str | None) -> Vocabulary:
     own = tokenizer.chat_template if isinstance(tokenizer.chat_template, dict) else {"default": tokenizer.chat_template}
     adds_bos = tokenizer.bos_token is not None and tokenizer.encode("a")[0] == tokenizer.bos_token_id
     kwargs = spec.model.chat_template.kwargs or {}
@@ -156,7 +177,7 @@ def read_vocabulary(spec: Spec, folder: Path, config: Any, tokenizer: Any, templ
     unchanged = chosen == own.get("default")
     stops = _stops(folder, config, tokenizer)
     return Vocabulary(
-        tokenizer_json=backend.to_str(),
+        tokenizer_json=tokenizer.backend_tokenizer.to_str(),
         template=chosen,
         tool_template=own.get("tool_use") if unchanged else None,
         own_template=unchanged,

@@ -1,12 +1,8 @@
-"""Makes a whole model out of the base and a checkpoint: `python -m lorakeet_trainer.merging`, with a Merge on stdin.
-
-It is a process of its own, started when the ranks have gone and their memory is free.
-"""
+"""Makes a whole model out of the base and a checkpoint."""
 
 import copy
 import json
 import shutil
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -17,23 +13,22 @@ from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForSequenceClassification
 from transformers.pytorch_utils import Conv1D
 
-from lorakeet_trainer.endings import ending_of
 from lorakeet_trainer.extra_weights import copy_extra_weights
 from lorakeet_trainer.messages import Merge
 from lorakeet_trainer.runs.checkpoints import TRAINED_WEIGHTS
-from lorakeet_trainer.startup import start_process
 from lorakeet_trainer.training.classes import auto_class
 from lorakeet_trainer.training.loading import DTYPES
 from lorakeet_trainer.training.quantising import quantization_options
 from lorakeet_trainer.training.structure import language_model, output_head
+from lorakeet_trainer.training.token_rows import ROWS, is_tied
 
 
 def merge(job: Merge) -> None:
     spec, trust = job.spec, job.spec.model.trust_remote_code
     config = AutoConfig.from_pretrained(job.model, trust_remote_code=trust)
-    dtype = trained = DTYPES[job.plan.precision]
-    if spec.method.type == "lora":
-        dtype = torch.float16 if torch.float16 in (config.dtype, dtype) else torch.bfloat16
+    trained = DTYPES[job.plan.precision]
+    narrow = torch.float16 if torch.float16 in (config.dtype, trained) else torch.bfloat16
+    dtype = getattr(torch, job.dtype) if job.dtype else narrow
     scores, stored_quantised = spec.objective.type == "reward", hasattr(config, "quantization_config")
     if scores:
         config.num_labels = 1
@@ -50,6 +45,8 @@ def merge(job: Merge) -> None:
         use_kernels=False,
         **options,
     )
+    if job.trained_tokens.size:
+        model.resize_token_embeddings(job.trained_tokens.size, mean_resizing=False)
     if spec.method.type == "lora":
         if getattr(model, "is_quantized", False):
             # The adapter learnt to correct the rounded weights, so those are what it joins, each where it lies.
@@ -59,17 +56,21 @@ def merge(job: Merge) -> None:
     else:
         parameters = dict(model.named_parameters())
         for name, tensor in load_file(job.checkpoint / TRAINED_WEIGHTS).items():
-            parameters[job.naming.own(name)].data.copy_(tensor)
+            if name.endswith(f".{ROWS}"):
+                weight = parameters[job.naming.own(name.removesuffix(ROWS) + "weight")].data
+                weight[job.trained_tokens.rows] = tensor.to(weight)
+            else:
+                parameters[job.naming.own(name)].data.copy_(tensor)
 
     # A head that was trained apart from the embeddings would be lost on loading if they were still tied.
-    tied = scores or output_head(model).weight is model.get_input_embeddings().weight
+    tied = scores or is_tied(model)
     if not tied:
         model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
     model.save_pretrained(job.target)
     if not scores and not stored_quantised:
         names = dict(model.named_parameters(remove_duplicate=False)).keys() - dict(model.named_parameters()).keys()
         copy_extra_weights(job.model, job.target, tied=sorted(names))
-    _keep_settings(job.model, job.target, str(dtype).removeprefix("torch."), tied=tied)
+    _keep_settings(job.model, job.target, str(dtype).removeprefix("torch."), job.trained_tokens.size, tied=tied)
 
 
 def _outside_the_layers(stock: Any, config: Any, trust: bool) -> list[str] | None:
@@ -90,7 +91,7 @@ def _restore_layout(model: Any, stock: Any, trust: bool) -> None:
             ours.weight.data = ours.weight.data.T.contiguous()
 
 
-def _keep_settings(base: Path, target: Path, dtype: str, *, tied: bool) -> None:
+def _keep_settings(base: Path, target: Path, dtype: str, vocabulary: int | None, *, tied: bool) -> None:
     """The base's own files, since servers on an older transformers misread those that a newer one writes."""
     own, saved = (json.loads((folder / "config.json").read_bytes()) for folder in (base, target))
     config: dict[str, Any] = own if own.get("model_type") == saved.get("model_type") else saved
@@ -99,6 +100,7 @@ def _keep_settings(base: Path, target: Path, dtype: str, *, tied: bool) -> None:
         config |= {key: saved[key] for key in ("architectures", "id2label", "label2id")}
     for part in (config, config.get("text_config") or {}):
         part |= {key: dtype for key in ("dtype", "torch_dtype") if key in part}
+        part |= {"vocab_size": vocabulary} if vocabulary and ("vocab_size" in part or "text_config" not in part) else {}
         part |= ({"use_cache": True} if "use_cache" in part else {}) | ({} if tied else {"tie_word_embeddings": False})
     (target / "config.json").write_text(json.dumps(config, indent=2))
     for path in [base / "generation_config.json", *base.glob("*processor_config.json"), *base.glob("*.py")]:
@@ -107,13 +109,3 @@ def _keep_settings(base: Path, target: Path, dtype: str, *, tied: bool) -> None:
     generation = target / "generation_config.json"
     if generation.exists() and (settings := json.loads(generation.read_bytes())).get("use_cache") is False:
         generation.write_text(json.dumps(settings | {"use_cache": True}, indent=2))
-
-
-if __name__ == "__main__":
-    start_process()
-    request = Merge.model_validate_json(sys.stdin.buffer.read())
-    try:
-        merge(request)
-    except Exception as error:
-        request.failure.write_text(ending_of(error).model_dump_json(), encoding="utf-8")
-        sys.exit(1)

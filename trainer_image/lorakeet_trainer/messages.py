@@ -10,8 +10,8 @@ from lorakeet.api.fields import Record
 from lorakeet.api.plan import Plan
 from lorakeet.api.spec import Spec, Tracker
 from lorakeet_trainer.planning.sizes import Sizes
-from lorakeet_trainer.runs.measurements import Measurement
-from lorakeet_trainer.runs.record import Naming
+from lorakeet_trainer.runs.measurements import Measurement, Measurements
+from lorakeet_trainer.runs.record import Naming, TrainedTokens
 
 
 class Resume(Record):
@@ -44,6 +44,7 @@ class Assignment(Record):
     stop_ids: list[int]
     added_tokens: dict[str, int] = Field(default={})
     naming: Naming = Naming()
+    trained_tokens: TrainedTokens = TrainedTokens()
     balances_routers: bool = False
     closing_ids: list[int] = Field(default=[])
     tokens: Path
@@ -53,14 +54,26 @@ class Assignment(Record):
 
 
 class Merge(Record):
+    """For the process that makes and checks a result."""
+
     spec: Spec
     plan: Plan
     model: Path
     naming: Naming = Naming()
+    trained_tokens: TrainedTokens = TrainedTokens()
+    measurements: Measurements = Measurements()
     checkpoint: Path
+    whole: bool = True
+    """Whether to make a whole model at `target`."""
     target: Path
     failure: Path
     """Where to say what went wrong."""
+
+    @property
+    def dtype(self) -> str | None:
+        """Of the whole model. None for a merge in 16 bits, of the kind that the base has."""
+        trained = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}[self.plan.precision]
+        return self.spec.output.dtype or (None if self.spec.method.type == "lora" else trained)
 
 
 class TrackerRun(Record):

@@ -35,7 +35,7 @@ from lorakeet_trainer.runs.folder import (
     upload_files,
 )
 from lorakeet_trainer.runs.record import RunRecord
-from lorakeet_trainer.runs.tokenizer_files import copy_tokenizer, export_stop
+from lorakeet_trainer.runs.tokenizer_files import copy_tokenizer, export_stop, export_tokens
 from lorakeet_trainer.schedule import total_steps
 from lorakeet_trainer.serving import serving_warnings
 from lorakeet_trainer.storage.base_model import PinnedModel, cache_model, fetch_model, fetch_others, pin_model
@@ -160,6 +160,7 @@ def make_record(order: Order, inputs: Inputs, scratch: Path) -> tuple[RunRecord,
     prepared = prepare(spec, inputs.data, vocabulary, scratch / PREPARED)
     changed = prepared.uses_template and not vocabulary.own_template
     copy_tokenizer(settings, scratch / PREPARED / TOKENIZER, vocabulary.template if changed else None)
+    export_tokens(scratch / PREPARED / TOKENIZER, vocabulary.tokenizer_json, inspection.tokens)
     (scratch / PREPARED / DECODER).write_text(vocabulary.tokenizer_json, encoding="utf-8")
     added = check_tokens(prepared.tokens, vocabulary, inspection.embeddings, spec.model.uri)
     new_stop = spec.objective.type != "reward" and vocabulary.stops[0] in added
@@ -181,6 +182,8 @@ def make_record(order: Order, inputs: Inputs, scratch: Path) -> tuple[RunRecord,
         stop_ids=vocabulary.stop_ids,
         added_tokens={} if spec.objective.type == "reward" else added,
         naming=inspection.naming,
+        trained_tokens=inspection.tokens,
+        provable=inspection.provable,
         experts=inspection.experts,
         balances_routers=inspection.balances_routers,
         closing_ids=Labeller(vocabulary, log.debug).closing() if spec.objective.ppo else [],
@@ -209,7 +212,11 @@ def describe(order: Order, record: RunRecord) -> Report:
         pins=record.pins.but(output=order.pins.output if order.pins else order.output),
         data=record.data,
         plan=make_plan(order.spec, record, order.gpu_bytes, cached=order.model_cache is not None),
-        warnings=[*serving_warnings(order.spec), *_older_int8(order.spec, record), *record.warnings][:MAX_WARNINGS],
+        warnings=[
+            *serving_warnings(order.spec, record.trained_tokens),
+            *_older_int8(order.spec, record),
+            *record.warnings,
+        ][:MAX_WARNINGS],
     )
 
 

@@ -15,6 +15,7 @@ from lorakeet_trainer.runs.checkpoints import ADAPTER_CONFIG
 from lorakeet_trainer.storage.base_model import TOKENIZER_FILES, hub_name
 from lorakeet_trainer.training.companions import reward_base
 from lorakeet_trainer.training.lora import existing_adapter
+from lorakeet_trainer.training.token_rows import adapter_tokens
 from lorakeet_trainer.training.value_head import files_with_head, find_head, missing_head, width_of
 
 
@@ -32,9 +33,13 @@ def inspect_reward_model(
     weights = 0 if shared else model.num_parameters()
 
     ours = Tokenizer.from_str(vocabulary.tokenizer_json).get_vocab()
-    if not ours.items() <= tokenizer.get_vocab().items() or len(ours) > model.get_input_embeddings().num_embeddings:
+    added = adapter_tokens(folder)
+    theirs, embeddings = tokenizer.get_vocab() | added.ids, added.size or model.get_input_embeddings().num_embeddings
+    if not ours.items() <= theirs.items() or len(ours) > embeddings:
         message = f"The reward model {place.uri} has another vocabulary than {spec.model.uri}."
-        raise JobError(Reason.INVALID_MODEL, f"{message} Train one on a model of the same family.")
+        raise JobError(
+            Reason.INVALID_MODEL, f"{message} Train one on a model of the same family, with the same added tokens."
+        )
     in_a_shard = not all(path.exists() for path in files_with_head(folder))
     if not (find_head(folder, width_of(model), place.uri) or in_a_shard):
         raise missing_head(place.uri)

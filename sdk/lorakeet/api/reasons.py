@@ -62,6 +62,7 @@ class Reason(StrEnum):
     DOES_NOT_FIT = "DoesNotFit", Kind.MISTAKE
     DISK_FULL = "DiskFull", Kind.MISTAKE
     DIVERGED = "Diverged", Kind.MISTAKE
+    EXPORT_MISMATCH = "ExportMismatch", Kind.MISTAKE
     GATE_FAILED = "GateFailed", Kind.MISTAKE
     ALREADY_PUBLISHED = "AlreadyPublished", Kind.MISTAKE
     DEADLINE_EXCEEDED = "DeadlineExceeded", Kind.MISTAKE

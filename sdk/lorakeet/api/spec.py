@@ -82,7 +82,9 @@ class Output(Strict):
     credentials_secret: NewAttempt[ObjectName | None] = None
     """A Secret for these URIs, in place of the job's."""
     merge: NewExport[bool] = False
-    """Also write a whole 16-bit model, with the adapter merged into it."""
+    """Also write a whole model, with the adapter merged into it."""
+    dtype: NewExport[Literal["bfloat16", "float16", "float32"] | None] = None
+    """Of the whole model's weights. Left out: 16 bits for a merge, and otherwise the precision of training."""
     publish_uri: NewExport[OutputUri | None] = None
     """A folder that git can name. The result is copied there once, and only after the gates pass."""
 
@@ -138,6 +140,12 @@ class Spec(Strict):
                 spec.method.type == "lora" or not (spec.is_quantised or spec.model.adapter or spec.output.merge)
             ),
             "model.quantization, model.adapter and output.merge need method.type: lora",
+        ),
+        Rule(
+            f"!has(self.output) || !has(self.output.dtype) || !{_IS_LORA}"
+            " || (has(self.output.merge) && self.output.merge)",
+            lambda spec: not spec.output.dtype or spec.method.type != "lora" or spec.output.merge,
+            "output.dtype is for a whole model; set output.merge, or remove it",
         ),
         Rule(
             f"!(has(self.model.adapter) && {_HAS_LORA})",

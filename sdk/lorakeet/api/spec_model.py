@@ -22,6 +22,8 @@ _REVISION_ON_HUB = Rule(
 
 
 class ChatTemplate(Strict):
+    name: NewRun[Literal["chatml"] | None] = None
+    """A built-in template. chatml prints tools, calls and reasoning; a base that lacks its markers learns them."""
     uri: NewRun[DataUri | None] = None
     """A Jinja file, at any URI that data can have."""
     inline: NewRun[Annotated[str, Field(min_length=1, max_length=100_000)] | None] = None
@@ -36,6 +38,11 @@ class ChatTemplate(Strict):
             "!(has(self.uri) && has(self.inline))",
             lambda template: not (template.uri and template.inline),
             "give either uri or inline",
+        ),
+        Rule(
+            "!(has(self.name) && (has(self.uri) || has(self.inline)))",
+            lambda template: not (template.name and (template.uri or template.inline)),
+            "name takes no uri or inline; remove one",
         ),
     )
 
@@ -71,12 +78,23 @@ class Model(Strict):
     """An adapter to train further, in place of a new one."""
     chat_template: NewRun[ChatTemplate] = ChatTemplate()
     """How a conversation becomes text. Left out: the adapter's, the model's, or a plain one."""
+    add_tokens: NewRun[Annotated[list[Name], Field(min_length=1, max_length=1024)] | None] = None
+    """Special tokens, new or the tokenizer's own. They count as tokens where the data spells them, and their rows of
+    the embeddings and the head train."""
     trust_remote_code: NewRun[bool] = False
     """Run Python files that come with the model. On a cluster, the class must allow it."""
     credentials_secret: NewAttempt[ObjectName | None] = None
     """A Secret for this URI, in place of the job's."""
 
-    rules = (_ONE_ORIGIN, _REVISION_ON_HUB)
+    rules = (
+        _ONE_ORIGIN,
+        _REVISION_ON_HUB,
+        Rule(
+            "!(has(self.adapter) && has(self.addTokens))",
+            lambda model: not (model.adapter and model.add_tokens),
+            "an adapter brings its own tokens; remove addTokens",
+        ),
+    )
 
 
 class Lora(Strict):

@@ -22,7 +22,8 @@ _HIDDEN_TOKEN = re.compile(f"{_HIDDEN}([0-9]+){_END}")
 
 
 class Encoder:
-    def __init__(self, tokenizer_json: str, stops: list[str]) -> None:
+    def __init__(self, tokenizer_json: str, stops: list[str], in_data: tuple[str, ...] = ()) -> None:
+        """`in_data`: the tokens that a row may hold."""
         original = json.loads(tokenizer_json)
         added = [
             token | {"special": token["special"] or token["content"] in stops} for token in original["added_tokens"]
@@ -31,6 +32,7 @@ class Encoder:
         self._spellings = {number: text for text, number in self._ids.items()}
         longest_first = sorted(self._ids, key=len, reverse=True)
         self._special = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+        self._in_data = set(in_data)
 
         renamed = [
             token | {"content": f"{_SPECIAL}{token['id']}{_END}"} if token["special"] else token for token in added
@@ -62,10 +64,13 @@ class Encoder:
                 if 0xDC80 <= code <= 0xDCFF:
                     raise RowError(f"holds the byte 0x{code & 0xFF:02X}, which is not valid text; save it as UTF-8")
                 raise RowError(f"holds U+{code:04X}, which is no character; remove it")
-            return self._special.sub(lambda match: f"{_HIDDEN}{self._ids[match[0]]}{_END}", value)
+            return self._special.sub(self._hidden, value)
         if isinstance(value, dict):
             return {self.hide(key): self.hide(item) for key, item in value.items()}
         return [self.hide(item) for item in value] if isinstance(value, list) else value
+
+    def _hidden(self, match: re.Match[str]) -> str:
+        return match[0] if match[0] in self._in_data else f"{_HIDDEN}{self._ids[match[0]]}{_END}"
 
     def without_last_special(self, text: str) -> str:
         last = next(reversed(list(self._special.finditer(text))), None)

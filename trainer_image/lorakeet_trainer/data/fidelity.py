@@ -15,7 +15,7 @@ Render = Callable[[list[Json]], str]
 
 
 def dropped(what: str, remedy: str | None = None) -> RowError:
-    remedy = remedy or "set model.chatTemplate to one that prints it"
+    remedy = remedy or "set model.chatTemplate to one that prints it, such as name: chatml"
     return RowError(f"has {what}, which the chat template leaves out; {remedy}")
 
 

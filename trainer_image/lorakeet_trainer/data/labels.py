@@ -21,7 +21,7 @@ _LOOK_ALIKE = "hold text that looks like a special token, which is trained as pl
 
 class Labeller:
     def __init__(self, vocabulary: Vocabulary, note: Callable[[str], None]) -> None:
-        self._encoder, self._note = Encoder(vocabulary.tokenizer_json, vocabulary.stops), note
+        self._encoder, self._note = Encoder(vocabulary.tokenizer_json, vocabulary.stops, vocabulary.in_data), note
         self._opener, self._eos = vocabulary.opener, vocabulary.stops[0]
         # The last is for rows with tools.
         self._texts = [

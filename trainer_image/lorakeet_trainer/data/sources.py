@@ -13,7 +13,7 @@ from lorakeet_trainer.data import limits
 from lorakeet_trainer.data.file_choice import data_files, hub_files, is_clutter, is_glob, matches, split_glob
 from lorakeet_trainer.data.formats.text import TextFile
 from lorakeet_trainer.data.rows import FileError
-from lorakeet_trainer.data.template_choice import template_in
+from lorakeet_trainer.data.template_choice import built_in_template, template_in
 from lorakeet_trainer.storage.access import open_hub, open_store
 from lorakeet_trainer.storage.https import download
 
@@ -59,7 +59,7 @@ def fetch_data(order: Order, scratch: Path) -> FetchedData:
 def _fetch_template(order: Order, scratch: Path) -> str | None:
     template = order.spec.model.chat_template
     if template.uri is None:
-        return template.inline
+        return built_in_template(template.name) if template.name else template.inline
     source = Source(uri=template.uri, credentials_secret=template.credentials_secret)
     file, *others = _fetch_source(order, source, scratch, validation=False).files
     try:

@@ -2,6 +2,7 @@
 
 import json
 from contextlib import suppress
+from importlib.resources import files
 from typing import Any
 
 from lorakeet.api.fields import Json
@@ -18,6 +19,10 @@ _OURS = ("messages", "tools", "documents", "add_generation_prompt")
 
 def plain_template(*, bos: bool) -> str:
     return ("{{ bos_token }}" if bos else "") + _PLAIN
+
+
+def built_in_template(name: str) -> str:
+    return files(__package__).joinpath(f"{name}.jinja").read_text("utf-8")
 
 
 def template_in(text: str) -> str:

@@ -17,7 +17,7 @@ def check_tokens(tokens: TokenSet, vocabulary: Vocabulary, embeddings: int, uri:
         ids, weights = tokens.ids[start : start + _CHUNK], tokens.weights[start : start + _CHUNK]
         if (highest := int(ids.max())) >= embeddings:
             problem = f"The data or the chat template holds the token {tokenizer.id_to_token(highest)!r} (id {highest})"
-            remedy = "Remove it, or resize the model's embeddings"
+            remedy = "Remove it, or list it in model.addTokens"
             raise JobError(Reason.INVALID_DATA, f"{problem}, and {uri} has only {embeddings} embeddings. {remedy}.")
         labelled[ids[weights > 0]] = True
     added = sorted(tokenizer.get_added_tokens_decoder().items())

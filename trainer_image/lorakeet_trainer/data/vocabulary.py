@@ -24,3 +24,5 @@ class Vocabulary:
     """The config's, which a sequence classifier skips at a row's end."""
     context: int | None
     """The most tokens that the model takes."""
+    in_data: tuple[str, ...] = ()
+    """Special tokens that count as such where the data spells them."""

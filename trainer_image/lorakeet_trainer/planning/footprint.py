@@ -13,7 +13,7 @@ from transformers.pytorch_utils import Conv1D
 
 from lorakeet.api.spec import Spec
 from lorakeet_trainer.planning.layer_profile import LayerProfile, profile_layers
-from lorakeet_trainer.planning.sizes import Footprint
+from lorakeet_trainer.planning.sizes import UNPACKED, Footprint
 from lorakeet_trainer.planning.zero_weights import SkipLargeOperations, fill_with_zeros
 from lorakeet_trainer.training.fused.adapters import is_plain_lora
 from lorakeet_trainer.training.fused.experts import copies_parameters
@@ -65,7 +65,7 @@ def _from_shapes(model: Any, spec: Spec) -> Footprint:
     own = [each.weight for name, each in layer.named_modules() if each in linear and "lora_" not in name]
     kept = sum(sum(each.shape) for each in own) + 2 * width
     stored = stored_format(base.config)
-    quantised = stored not in (None, "mxfp4")
+    quantised = stored not in (None, *UNPACKED)
     return Footprint(
         layers=len(layers),
         trained_layers=len(trained_layers(base)),
@@ -76,7 +76,8 @@ def _from_shapes(model: Any, spec: Spec) -> Footprint:
         linear_weights=sum(frozen),
         largest_part=max(_size(layer), base.get_input_embeddings().weight.numel()),
         stored_quantised=quantised,
-        shardable=stored != "mxfp4",
+        shardable=stored not in UNPACKED,
+        stored_format=stored,
         copies_parameters=copies_parameters(base),
         kept=kept,
         spared=0,

@@ -58,5 +58,6 @@ def _scratch_bytes(spec: Spec, record: RunRecord, *, cached: bool) -> int:
     model += sum(each.size for each in record.others.values())
     tokens = sum(file.size for file in record.prepared.values())
     checkpoint = record.parameters.trainable * 12  # The weights and Adam's two moments, in fp32.
-    export = 2 * record.parameters.total * (2 if spec.runtime.precision == "fp32" else 1) if wants_model(spec) else 0
+    wide = spec.runtime.precision == "fp32" or spec.output.dtype == "float32"
+    export = (4 if wide else 2) * record.parameters.total if wants_model(spec) else 0
     return model + export + tokens + _STAGED_CHECKPOINTS * checkpoint + _SPARE_BYTES

@@ -2,6 +2,9 @@
 
 from lorakeet.api.fields import Record
 
+UNPACKED = {"mxfp4": "Mxfp4Config", "fp8": "FineGrainedFP8Config"}
+"""Stored formats that are dequantised for training, and transformers' class for each."""
+
 
 class Footprint(Record):
     """The sizes that a model's memory depends on. A value is one number, of 2 or 4 bytes."""
@@ -31,7 +34,8 @@ class Footprint(Record):
     """The weights of a reward model that shares no base."""
     # Older records lack the rest.
     shardable: bool = True
-    """False for MXFP4, which every rank unpacks whole as it loads."""
+    """False for a base that every rank unpacks whole as it loads."""
+    stored_format: str | None = None
     copies_parameters: bool | None = None
     """Whether PEFT adds an adapter to a copy of a weight, which it cannot do under ZeRO-3."""
     queries: int | None = None

@@ -16,6 +16,7 @@ from lorakeet.api.reasons import JobError, Kind, Reason
 from lorakeet.storage.retry import patiently
 from lorakeet_trainer.endings import ending, ending_of
 from lorakeet_trainer.messages import Alive, Computed, Failed, Measured, RankEvent, Saved, Started, Stepped, Warned
+from lorakeet_trainer.pod.exporter import run_exporter
 from lorakeet_trainer.pod.feeds import Feed, close_feeds
 from lorakeet_trainer.pod.keeper import Keeper
 from lorakeet_trainer.pod.progress import History
@@ -23,7 +24,6 @@ from lorakeet_trainer.pod.ranks import Exited, Ranks
 from lorakeet_trainer.pod.reporter import Reporter
 from lorakeet_trainer.pod.staging import Staged, stage
 from lorakeet_trainer.pod.vitals import Watchdog, death, oom_kills
-from lorakeet_trainer.pod.whole_model import make_whole_model
 from lorakeet_trainer.reporting.page import write_report
 from lorakeet_trainer.runs.checkpoints import Marker, for_status, list_checkpoints
 from lorakeet_trainer.runs.delivery import deliver
@@ -223,12 +223,12 @@ class Attempt:
         resume = staged.assignment.resume
         remeasured = self._measurements(resume.step) if resume and resume.only_measure else None
         # All that can still arrive is a signal.
-        make_model = partial(make_whole_model, staged.assignment, stopped=lambda: not self._events.empty())
+        exporter = partial(run_exporter, staged.assignment, lambda: not self._events.empty())
         return export(
             self._folder,
             staged.record,
             spec,
             self._scratch / "export",
-            None if self._endings else make_model,
+            None if self._endings else exporter,
             remeasured,
         )

@@ -57,6 +57,7 @@ def stage(order: Order, folder: Store, scratch: Path, warn: Callable[[str], None
         stop_ids=record.stop_ids,
         added_tokens=record.added_tokens,
         naming=record.naming,
+        trained_tokens=record.trained_tokens,
         balances_routers=record.balances_routers,
         tokens=tokens,
         staging=scratch / "staging",

@@ -56,7 +56,7 @@ def deliver(order: Order, folder: Store, record: RunRecord, report: Report, scra
         evaluation=record.measurements.evaluation(),
         ending=None,
     )
-    place = MODEL if wants_model(spec) else ADAPTER
+    place = record.model_place if wants_model(spec) else ADAPTER
     if missed := misses(spec.evaluation.gates or [], record.measurements.evaluation()):
         return report.but(
             ending=ending(Reason.GATE_FAILED, f"{' '.join(missed)} The files are at {folder.uri_of(place)}")
@@ -67,7 +67,8 @@ def deliver(order: Order, folder: Store, record: RunRecord, report: Report, scra
 
 
 def _owner(order: Order, run_id: str) -> bytes:
-    return json.dumps({"runId": run_id, "content": MODEL if wants_model(order.spec) else ADAPTER}).encode()
+    owner, dtype = {"runId": run_id, "content": MODEL if wants_model(order.spec) else ADAPTER}, order.spec.output.dtype
+    return json.dumps(owner | ({"dtype": dtype} if dtype else {})).encode()
 
 
 def open_publish_place(order: Order, run_id: str) -> tuple[Store, bytes] | None:
@@ -92,7 +93,7 @@ def _publish(folder: Store, place: str, record: RunRecord, where: tuple[Store, b
     target, owner = where
     if not target.create(_OWNER, owner) and target.read(_OWNER) != owner:
         raise _taken(target)
-    files = (record.model_files if place == MODEL else record.adapter_files) or {}
+    files = (record.adapter_files if place == ADAPTER else record.model_files) or {}
     there = {entry.name for entry in target.entries()}
     missing = {name: file for name, file in files.items() if name not in there}
     local = fetch_verified(folder, place, missing, scratch / "publish") if missing else scratch

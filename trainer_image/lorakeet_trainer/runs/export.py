@@ -38,15 +38,32 @@ from lorakeet_trainer.runs.folder import (
 from lorakeet_trainer.runs.measurements import Measurements
 from lorakeet_trainer.runs.model_card import model_card
 from lorakeet_trainer.runs.record import RunRecord
+from lorakeet_trainer.storage.base_model import TRAINED_TOKENS
 
 CLAIM = "chosen-checkpoint.txt"
 
-MakeModel = Callable[[Path, Path], None]
-"""From a checkpoint's folder, into a new folder."""
+Exporter = Callable[[Path, Measurements, Path, bool], None]
+"""Checks a checkpoint's folder against its measurements. If asked, it makes a whole model in the second folder."""
 
 
 def wants_model(spec: Spec) -> bool:
     return spec.output.merge or spec.method.type != "lora"
+
+
+def _has_model(folder: Store, record: RunRecord, spec: Spec) -> bool:
+    files, as_asked = record.model_files, record.model_dtype == spec.output.dtype or not wants_model(spec)
+    return bool(files and as_asked and has_files(folder, record.model_place, files))
+
+
+def _model_place(record: RunRecord, spec: Spec) -> str:
+    """Another dtype gets another folder, since somebody may be reading the first."""
+    if (
+        record.model_dtype == spec.output.dtype
+        or not wants_model(spec)
+        or not (record.model_dtype or record.model_files)
+    ):
+        return record.model_place
+    return f"{MODEL}-{spec.output.dtype or 'default'}"
 
 
 def finished_record(folder: Store, spec: Spec) -> RunRecord | None:
@@ -54,10 +71,8 @@ def finished_record(folder: Store, spec: Spec) -> RunRecord | None:
     record = read_record(folder)
     if not (record and record.result and record.measurements):
         return None
-    wanted = [(ADAPTER, record.adapter_files)] * (spec.method.type == "lora") + [
-        (MODEL, record.model_files)
-    ] * wants_model(spec)
-    there = all(files and has_files(folder, place, files) for place, files in wanted)
+    has_adapter = record.adapter_files and has_files(folder, ADAPTER, record.adapter_files)
+    there = (has_adapter or spec.method.type != "lora") and (not wants_model(spec) or _has_model(folder, record, spec))
     return record if there and not (record.data.validation_rows and record.measurements.lack(spec.evaluation)) else None
 
 
@@ -89,7 +104,7 @@ def export(
     record: RunRecord,
     spec: Spec,
     scratch: Path,
-    make_model: MakeModel | None = None,
+    exporter: Exporter | None = None,
     remeasured: Measurements | None = None,
 ) -> RunRecord | None:
     """None if training is not over, or if what is left takes a model and there is none at hand."""
@@ -97,8 +112,11 @@ def export(
         best, last = chosen
         known = [remeasured, record.measurements, best.marker.measurements]
         scores = next((each for each in known if each and not each.lack(spec.evaluation)), None)
-        has_model = record.model_files and has_files(folder, MODEL, record.model_files)
-        if (scores is None and record.data.validation_rows) or (wants_model(spec) and not (has_model or make_model)):
+        has_model, model_place = _has_model(folder, record, spec), _model_place(record, spec)
+        whole, measured = wants_model(spec) and not has_model, remeasured or best.marker.measurements
+        measured = measured if record.provable else Measurements()
+        takes_model = whole or (measured.after.reference and not record.result)
+        if (scores is None and record.data.validation_rows) or (takes_model and not exporter):
             return None
         try:
             files = {name: file for name, file in best.marker.files.items() if name != OPTIMIZER}
@@ -106,6 +124,8 @@ def export(
         except DamagedError:
             withdraw(folder, best.place)
             continue
+        if takes_model and exporter:
+            exporter(checkpoint, measured, scratch / model_place, whole)
         record = record.but(
             measurements=scores or best.marker.measurements,
             chosen_step=best.marker.step,
@@ -116,7 +136,7 @@ def export(
         )
         try:
             metrics = fetch_verified(folder, last.place, {METRICS: last.marker.files[METRICS]}, scratch) / METRICS
-            return _store(folder, record, spec, checkpoint, metrics, scratch, make_model)
+            return _store(folder, record, spec, checkpoint, metrics, scratch, model_place)
         except (DamagedError, FileNotFoundError):
             if other := finished_record(folder, spec):  # It was quicker, and has removed the prepared files.
                 return other
@@ -131,7 +151,7 @@ def _store(
     checkpoint: Path,
     metrics: Path,
     scratch: Path,
-    make_model: MakeModel | None,
+    model_place: str,
 ) -> RunRecord:
     tokenizer = {name: file for name, file in record.prepared.items() if name.startswith(f"{TOKENIZER}/")}
     prepared = fetch_verified(folder, PREPARED, tokenizer, scratch)
@@ -148,11 +168,10 @@ def _store(
         return files
 
     if spec.method.type == "lora":
-        record = record.but(adapter_files=store(ADAPTER, [checkpoint / ADAPTER_WEIGHTS, checkpoint / ADAPTER_CONFIG]))
+        names = [ADAPTER_WEIGHTS, ADAPTER_CONFIG] + [TRAINED_TOKENS] * bool(record.trained_tokens.ids)
+        record = record.but(adapter_files=store(ADAPTER, [checkpoint / name for name in names]))
     if wants_model(spec) and not record.model_files:
-        assert make_model is not None
-        make_model(checkpoint, scratch / MODEL)
-        record = record.but(model_files=store(MODEL, []))
+        record = record.but(model_files=store(model_place, []), model_dtype=spec.output.dtype)
     folder.upload(metrics, METRICS)
     if record.measurements and (samples := record.measurements.side_by_side()):
         folder.write(SAMPLES, "".join(json.dumps(each, ensure_ascii=False) + "\n" for each in samples).encode())
@@ -161,7 +180,7 @@ def _store(
     digests = [file.sha256 for name, file in files.items() if name.endswith(".safetensors")]
     result = Result(
         adapter_uri=ADAPTER if record.adapter_files else None,
-        model_uri=MODEL if record.model_files else None,
+        model_uri=model_place if record.model_files else None,
         report_uri=REPORT,
         digest=f"sha256:{digests[0] if len(digests) == 1 else fingerprint(digests, 64)}",
         base_revision=record.pins.model,

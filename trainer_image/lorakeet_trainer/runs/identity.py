@@ -61,7 +61,7 @@ def data_digest(data: FetchedData) -> str:
 
 def run_id(spec: Spec, model_revision: str, data_digest: str, *other_revisions: str, semantics: int = 1) -> str:
     # A template's text is in the data's digest, wherever it came from.
-    template = spec.model.chat_template.but(uri=None, inline=None)
+    template = spec.model.chat_template.but(name=None, uri=None, inline=None)
     spec = resolve(spec).but(model=spec.model.but(chat_template=template), output=Output())
     # Defaults are left out, so that a field added later changes no id until it is used.
     values = values_in_tier(

@@ -13,8 +13,16 @@ class Sample(Record):
     answer: str
 
 
+class ScoredRow(Record):
+    ids: list[int]
+    scores: list[float]
+    """Each later token's log-probability, or a reward model's value before it."""
+
+
 class Measurement(Record):
-    scores: Scores = {}  # noqa: RUF012 - pydantic copies defaults
+    reference: list[ScoredRow] = []  # noqa: RUF012 - pydantic copies defaults
+    """What the export must give too."""
+    scores: Scores = {}  # noqa: RUF012
     samples: list[Sample] = []  # noqa: RUF012
     max_new_tokens: int | None = None
 

@@ -7,6 +7,7 @@ import yaml
 
 from lorakeet.api.fields import Json
 from lorakeet.storage.layout import TOKENIZER
+from lorakeet_trainer.planning.sizes import UNPACKED
 from lorakeet_trainer.runs.record import RunRecord
 from lorakeet_trainer.runs.tokenizer_files import GENERATION_CONFIG
 from lorakeet_trainer.serving import vllm_objections, vllm_rank
@@ -97,17 +98,23 @@ def _adapter_use(record: RunRecord, on_hub: str | None, config: Json) -> tuple[s
         "int8": "load_in_8bit=True",  # Stock bitsandbytes rounds inputs too, so it needs its outlier threshold.
     }.get(model["quantization"])
     arguments = [f'"{on_hub}", revision="{record.pins.model}"' if on_hub else '"path/to/base"']
-    arguments += [f"quantization_config=BitsAndBytesConfig({quantised})"] * bool(quantised)
+    settings = f"BitsAndBytesConfig({quantised})" if quantised else ""
+    if unpacked := UNPACKED.get(record.footprint.stored_format or ""):
+        settings = f"{unpacked}(dequantize=True)"
+    arguments += [f"quantization_config={settings}"] * bool(settings)
+    size = record.trained_tokens.size
+    resize = f"\nbase.resize_token_embeddings({size}, mean_resizing=False)" if size else ""
     arguments += ["trust_remote_code=True"] * model["trustRemoteCode"]
     load = f"""
 from peft import PeftModel
-from transformers import AutoModelForCausalLM, AutoTokenizer{", BitsAndBytesConfig" * bool(quantised)}
+from transformers import AutoModelForCausalLM, AutoTokenizer{settings and ", " + settings.partition("(")[0]}
 
-base = AutoModelForCausalLM.from_pretrained({", ".join(arguments)})
+base = AutoModelForCausalLM.from_pretrained({", ".join(arguments)}){resize}
 model = PeftModel.from_pretrained(base, "path/to/adapter")
 tokenizer = AutoTokenizer.from_pretrained("path/to/adapter")
 """
-    objections = vllm_objections(config["r"], config["use_dora"], bool(config["modules_to_save"]))
+    rows = bool(config.get("trainable_token_indices"))
+    objections = vllm_objections(config["r"], config["use_dora"], bool(config["modules_to_save"]), rows)
     if objections:
         return load, f"# vLLM refuses an adapter with {objections}. Set output.merge, and serve that model."
     base = f"{on_hub} --revision {record.pins.model}" if on_hub else "path/to/base"

@@ -7,6 +7,7 @@ from lorakeet.api.findings import Bin
 from lorakeet.api.plan import Experts
 from lorakeet.api.spec import Spec
 from lorakeet.api.status import Checkpoint, DataCounts, Pins, Result
+from lorakeet.storage.layout import MODEL
 from lorakeet.storage.store import FileDigest
 from lorakeet_trainer.planning.sizes import Footprint, Sizes
 from lorakeet_trainer.runs.measurements import Measurements
@@ -34,6 +35,22 @@ class Naming(Record):
         return next((new + name.removeprefix(old) for old, new in self.prefixes.items() if name.startswith(old)), name)
 
 
+class TrainedTokens(Record):
+    """Those whose embeddings train. An adapter carries this in a file, so that it can be trained further."""
+
+    ids: dict[str, int] = {}  # noqa: RUF012 - pydantic copies defaults
+    in_data: list[str] = []  # noqa: RUF012
+    """Those that count as tokens where the data spells them."""
+    eos: str | None = None
+    """In place of the tokenizer's."""
+    size: int | None = None
+    """Of the embeddings, if they grow."""
+    rows: list[int] = []  # noqa: RUF012
+    """The ids, and every row by which the embeddings grow."""
+    starts: dict[int, list[int]] = {}  # noqa: RUF012
+    """The tokens from whose mean a new one's rows start."""
+
+
 class RunRecord(Record):
     format_version: Literal[1]
     run_id: str
@@ -54,6 +71,9 @@ class RunRecord(Record):
     parameters: Parameters
     footprint: Footprint
     naming: Naming = Naming()
+    trained_tokens: TrainedTokens = TrainedTokens()
+    provable: bool = True
+    """False for a reward model that no stock class loads."""
     experts: Experts | None = None
     balances_routers: bool = False
     longest_row: int
@@ -77,7 +97,13 @@ class RunRecord(Record):
     final_loss: float | None = None
     adapter_files: dict[str, FileDigest] | None = None
     model_files: dict[str, FileDigest] | None = None
+    model_dtype: str | None = None
+    """The output.dtype with which the whole model was made."""
     result: Result | None = None
+
+    @property
+    def model_place(self) -> str:
+        return (self.result and self.result.model_uri) or MODEL
 
     def sizes(self, spec: Spec) -> Sizes:
         return Sizes(

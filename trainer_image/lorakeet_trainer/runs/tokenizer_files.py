@@ -1,9 +1,10 @@
-"""The export's tokenizer: the base's own files, changed only to carry the template and the EOS that were trained."""
+"""The export's tokenizer: the base's own files, changed only to carry the template and the tokens that were trained."""
 
 import json
 import shutil
 from pathlib import Path
 
+from lorakeet_trainer.runs.record import TrainedTokens
 from lorakeet_trainer.storage.base_model import TOKENIZER_FILES
 
 GENERATION_CONFIG = "generation_config.json"
@@ -22,6 +23,22 @@ def copy_tokenizer(base: Path, target: Path, template: str | None) -> None:
     settings_file = target / "tokenizer_config.json"
     settings = json.loads(settings_file.read_bytes()) if settings_file.exists() else {}
     settings_file.write_text(json.dumps(settings | {"chat_template": template}, indent=2))
+
+
+def export_tokens(target: Path, tokenizer_json: str, tokens: TrainedTokens) -> None:
+    """Into each file from which some loader reads added tokens."""
+    if not tokens.ids:
+        return
+    added = [each for each in json.loads(tokenizer_json)["added_tokens"] if each["content"] in tokens.ids]
+    paths = [target / name for name in ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json")]
+    core = json.loads(paths[0].read_bytes() if paths[0].exists() else tokenizer_json)
+    listed = {each["id"]: each for each in [*added, *core["added_tokens"]]}
+    paths[0].write_text(json.dumps(core | {"added_tokens": [listed[each] for each in sorted(listed)]}))
+    for path in filter(Path.exists, paths[1:]):
+        settings = json.loads(path.read_bytes()) | ({"eos_token": tokens.eos} if tokens.eos else {})
+        for each in added if "added_tokens_decoder" in settings else ():
+            settings["added_tokens_decoder"].setdefault(str(each["id"]), {k: v for k, v in each.items() if k != "id"})
+        path.write_text(json.dumps(settings, indent=2))
 
 
 def export_stop(base: Path, target: Path, eos_id: int) -> bool:

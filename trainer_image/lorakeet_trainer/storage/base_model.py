@@ -50,6 +50,8 @@ _SETTINGS = (
 )
 _ADAPTER = ("adapter_config.json", "adapter_model.safetensors")
 
+TRAINED_TOKENS = "trained_tokens.json"
+_BESIDE_ADAPTER = ("chat_template.jinja", TRAINED_TOKENS)
 HEAD_FILES = ("value_head.safetensors", "value_head.bin")
 _SHARD = re.compile(r"-[0-9]+-of-[0-9]+\.")
 
@@ -98,13 +100,13 @@ def _needed(place: Place, names: list[str], read: Callable[[str], bytes | None])
         if not (own := [name for name in (_ADAPTER[1], "adapter_model.bin") if name in names][:1]):
             raise JobError(Reason.INVALID_MODEL, f"{uri} has no {_ADAPTER[1]}. Copy the adapter again.")
         # Beside an adapter, older TRL keeps the head in a file that is named like a whole model.
-        others = (_ADAPTER[0], "chat_template.jinja", *HEAD_FILES, "model.safetensors", "pytorch_model.bin")
+        others = (_ADAPTER[0], *_BESIDE_ADAPTER, *HEAD_FILES, "model.safetensors", "pytorch_model.bin")
         return own + [name for name in others if name in names]
     if isinstance(place, Adapter):
         if missing := [name for name in _ADAPTER if name not in names]:
             message = f"{uri} has no {missing[0]}. Give the folder of a PEFT adapter, saved as safetensors."
             raise JobError(Reason.INVALID_MODEL if names else Reason.NOT_FOUND, message)
-        return [name for name in (*_ADAPTER, "chat_template.jinja", *HEAD_FILES) if name in names]
+        return [name for name in (*_ADAPTER, *_BESIDE_ADAPTER, *HEAD_FILES) if name in names]
     if "adapter_config.json" in names and "config.json" not in names:
         raise JobError(
             Reason.INVALID_MODEL, f"{uri} is an adapter. Give it as model.adapter, and its base as model.uri."

@@ -55,7 +55,8 @@ def assemble(
     with sharding(spec, plan):
         base = load(assignment.model, spec, plan, group.device, scores=scores)
         reward, head = load_reward_model(base, assignment, plan, group.device) if ppo else (None, None)
-        model = apply_method(base, spec, adapter, _first_head(assignment, width_of(base), head), assignment.naming)
+        first = _first_head(assignment, width_of(base), head)
+        model = apply_method(base, spec, adapter, first, assignment.naming, assignment.trained_tokens)
     warnings += slow_kernel_warnings(base, group.device)
     reference = twin(model, own_copies=True) if ppo else None
     files = WeightFiles(model, assignment)

@@ -2,20 +2,25 @@
 
 import math
 
+import numpy as np
 import torch
 from tokenizers import Tokenizer
 
 from lorakeet.api.spec_evaluation import MATCHES
 from lorakeet_trainer.data.answers import Answer
+from lorakeet_trainer.data.tokens import Sequence
 from lorakeet_trainer.matching import matches
 from lorakeet_trainer.planning.memory import generation_tokens
 from lorakeet_trainer.runs.folder import DECODER
-from lorakeet_trainer.runs.measurements import Measurement, Sample, Scores
+from lorakeet_trainer.runs.measurements import Measurement, Sample, ScoredRow, Scores
+from lorakeet_trainer.training.batches import flatten
+from lorakeet_trainer.training.fused.compiling import eager
 from lorakeet_trainer.training.generating import generate
 from lorakeet_trainer.training.objectives.base import Objective
 from lorakeet_trainer.training.saving import diverged
 
 _SAMPLES, _SAMPLE_TOKENS, _SAMPLE_CHARACTERS = 8, 64, 2000
+_REFERENCE_START, _REFERENCE_END = 32, 96
 
 
 class Evaluator:
@@ -27,14 +32,31 @@ class Evaluator:
 
     @torch.no_grad()
     def measure(self, step: int) -> Measurement:
-        if not len(self._tokens.validation):
-            return Measurement()
         self._parts.scorer.eval()
+        measurement = self._validated(step) if len(self._tokens.validation) else Measurement()
+        measurement = measurement.but(reference=self._reference(step))
+        self._parts.scorer.train()
+        return measurement
+
+    def _reference(self, step: int) -> list[ScoredRow]:
+        """The start and the end of two training rows, each by itself."""
+        scorer, found = self._parts.scorer, []
+        for whole, _ in self._tokens.sequences(self._tokens.train[[0, -1]])[:2]:
+            ids = np.concatenate([whole[:_REFERENCE_START], whole[_REFERENCE_START:][-_REFERENCE_END:]])
+            rows = [Sequence(ids, np.ones(len(ids), np.uint8))]
+            batch = flatten(rows, self._objective.group.device, scorer.attention, scorer.long_rope.threshold)
+            with eager():  # Too small to be worth compiling for.
+                scores = self._parts.engine.score(batch).view(-1, len(ids) - 1)[0]
+            if not scores.isfinite().all():
+                raise diverged(step)
+            found.append(ScoredRow(ids=ids.tolist(), scores=[round(each, 4) for each in scores.tolist()]))
+        return found
+
+    def _validated(self, step: int) -> Measurement:
         own = self._objective.scores()
         if not math.isfinite(own["loss"]):
             raise diverged(step)
         scores, samples = self._generated()
-        self._parts.scorer.train()
         return Measurement(scores=own | scores, samples=samples, max_new_tokens=self._settings.max_new_tokens)
 
     def _text(self, ids: list[int]) -> str:

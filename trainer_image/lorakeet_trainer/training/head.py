@@ -13,6 +13,7 @@ from torch import Tensor
 
 from lorakeet_trainer.training.fused.compiling import one_kernel
 from lorakeet_trainer.training.fused.matmuls import matmul
+from lorakeet_trainer.training.token_rows import change_of
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,13 @@ def _softmax(
 
 
 def _chunks(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, shape: LogitShape, most: int
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    targets: Tensor,
+    shape: LogitShape,
+    most: int,
+    added: tuple[Tensor, Tensor] | None = None,
 ) -> Iterator[tuple[slice, Tensor, Tensor]]:
     """For each chunk: its rows, and what `_softmax` gives for them."""
     # Logits are fp32 whatever the inputs: 16 bits would round a logit of 20 to an eighth.
@@ -64,6 +71,8 @@ def _chunks(
         rows = slice(len(hidden) * number // count, len(hidden) * (number + 1) // count)
         x = hidden[rows]
         logits = torch.mm(x, weight.T, out_dtype=torch.float32) if narrow else matmul(x.float(), weight.T)
+        if added:
+            logits.index_add_(1, added[0], added[1][rows].to(logits.dtype))
         chosen, grad = _softmax(logits, targets[rows, None], bias, shape.scale, shape.cap, hidden.dtype)
         del logits
         yield rows, chosen, grad
@@ -80,26 +89,32 @@ class _LogProbabilities(torch.autograd.Function):
         targets: Tensor,  # [L]
         shape: LogitShape,
         chunk_rows: int,
+        columns: Tensor | None,  # [K], tokens with rows of their own, over a frozen head
+        change: Tensor | None,  # [L, K], of their logits
     ) -> Tensor:  # [L], fp32
         result = hidden.new_empty(len(hidden), dtype=torch.float32)
         grad_hidden = torch.empty_like(hidden) if ctx.needs_input_grad[0] else None
         narrow = weight.to(hidden.dtype)
+        added = None if columns is None or change is None else (columns, change)
+        grad_change = torch.empty_like(added[1]) if added else None
         for rows, logprobs, grad_logits in _chunks(
-            hidden, narrow if hidden.is_cuda else weight, bias, targets, shape, chunk_rows
+            hidden, narrow if hidden.is_cuda else weight, bias, targets, shape, chunk_rows, added
         ):
             result[rows] = logprobs.squeeze(1)
             if grad_hidden is not None:
                 grad_hidden[rows] = matmul(grad_logits, narrow)
+            if grad_change is not None:
+                grad_change[rows] = grad_logits[:, columns]
             del grad_logits
         # A trained head's gradient mixes the tokens, so its logits are made again once their weights are known.
         again = (hidden, weight, bias, targets) if any(ctx.needs_input_grad[1:3]) else ()
-        ctx.save_for_backward(grad_hidden, *again)
+        ctx.save_for_backward(grad_hidden, grad_change, *again)
         ctx.shape, ctx.chunk_rows = shape, chunk_rows
         return result
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-        grad_hidden, *again = ctx.saved_tensors
+        grad_hidden, grad_change, *again = ctx.saved_tensors
         grad_weight = grad_bias = None
         factors = grad_output[:, None] * -ctx.shape.scale
         if again:
@@ -112,10 +127,21 @@ class _LogProbabilities(torch.autograd.Function):
                 del grad_logits
         if grad_hidden is not None:
             grad_hidden = torch.mul(grad_hidden, factors, out=torch.empty_like(grad_hidden))
-        return grad_hidden, grad_weight, grad_bias, None, None, None
+        return (
+            grad_hidden,
+            grad_weight,
+            grad_bias,
+            None,
+            None,
+            None,
+            None,
+            None if grad_change is None else grad_change * factors,
+        )
 
 
 def log_probabilities(hidden: Tensor, head: Any, targets: Tensor, shape: LogitShape, chunk_rows: int) -> Tensor:
     function: Any = _LogProbabilities
-    result: Tensor = function.apply(hidden, head.weight, head.bias, targets, shape, chunk_rows)
+    columns = getattr(head, "token_ids", None)
+    change = None if columns is None else hidden.float() @ change_of(head).T
+    result: Tensor = function.apply(hidden, head.weight, head.bias, targets, shape, chunk_rows, columns, change)
     return result

@@ -18,6 +18,7 @@ from lorakeet_trainer.runs.record import Naming
 from lorakeet_trainer.training import value_head
 from lorakeet_trainer.training.structure import is_named, linear_layers, output_head, shortest_targets
 from lorakeet_trainer.training.tensor_files import Tensors, read_tensors
+from lorakeet_trainer.training.token_rows import PEFT_ROWS, ROWS, adapter_tokens, extend_vocabulary, train_rows
 
 
 def _select(field: str, wanted: list[str], names: Iterable[str], hint: str = "") -> list[str]:
@@ -103,8 +104,16 @@ def existing_adapter(model: Any, folder: Path, uri: str, objective: ObjectiveTyp
         config.modules_to_save = sorted(set(config.modules_to_save or []) - {value_head.NAME, "classifier"}) or None
         config.lora_dropout = 0.0 if objective == "ppo" else config.lora_dropout  # Or no ratio would begin at 1.
         config.inference_mode, config.init_lora_weights, config.task_type = False, True, "CAUSAL_LM"
-        model = get_peft_model(model, config)
-    except (ValueError, TypeError, KeyError) as error:
+        indices, config.trainable_token_indices = config.trainable_token_indices, None
+        extend_vocabulary(model, adapter_tokens(folder))
+        adapted = get_peft_model(model, config)
+        if indices:
+            layers = list(indices.values()) if isinstance(indices, dict) else [indices]
+            if any(each != layers[0] for each in layers):
+                raise refusal("trains other tokens in the head than in the embeddings. Merge it into its base")
+            train_rows(model, layers[0], of_head=len(layers) > 1)
+        model = adapted
+    except (ValueError, TypeError, KeyError, IndexError) as error:
         raise refusal(f"does not fit the base: {str(error)[:300]}. Check model.uri") from error
     if any(isinstance(each, LoraLayer) for each in (output_head(model), model.get_input_embeddings())):
         raise refusal("adapts the head or the embeddings, which cannot be trained further. Merge it into its base")
@@ -130,6 +139,7 @@ def saved_names(model: Any, names: list[str]) -> dict[str, str]:
     tags = {name: torch.tensor(number) for number, name in enumerate(names)}
     saved = get_peft_model_state_dict(model, state_dict=tags, save_embedding_layers=False)
     found = {names[int(tag)]: key for key, tag in saved.items()}
+    found |= {name: name.removesuffix(ROWS) + PEFT_ROWS for name in names if name.endswith(f".{ROWS}")}
     if missing := set(names) - found.keys():
         raise JobError(Reason.INVALID_MODEL, f"PEFT would not save {min(missing)}. Train other modules.")
     return found

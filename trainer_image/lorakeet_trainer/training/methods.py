@@ -7,16 +7,25 @@ import torch
 
 from lorakeet.api.reasons import JobError, Reason
 from lorakeet.api.spec import Spec
-from lorakeet_trainer.runs.record import Naming, Parameters
+from lorakeet_trainer.runs.record import Naming, Parameters, TrainedTokens
 from lorakeet_trainer.training.lora import existing_adapter, new_adapter
 from lorakeet_trainer.training.structure import base_of, decoder_layers, language_model, norms, output_head
+from lorakeet_trainer.training.token_rows import extend_vocabulary, train_rows
 from lorakeet_trainer.training.value_head import Head, add_head
 
 
 def apply_method(
-    model: Any, spec: Spec, adapter: Path | None = None, head: Head | None = None, naming: Naming | None = None
+    model: Any,
+    spec: Spec,
+    adapter: Path | None = None,
+    head: Head | None = None,
+    naming: Naming | None = None,
+    tokens: TrainedTokens | None = None,
 ) -> Any:
     """What trains is fp32 over any base: those are the master weights. So are the norms."""
+    continues = bool(spec.model.adapter and adapter)
+    if tokens and not continues:
+        extend_vocabulary(model, tokens)
     if spec.method.type != "lora":
         model.requires_grad_(False)
         for module in language_model(model) if spec.method.type == "full" else _last_layers(model, spec):
@@ -26,6 +35,8 @@ def apply_method(
         model = existing_adapter(model, adapter, str(spec.model.adapter.uri), spec.objective.type)
     else:
         model = new_adapter(model, spec, naming or Naming())
+    if tokens and tokens.rows and not continues:
+        _train_tokens(base_of(model), tokens.rows)
     if spec.objective.type == "reward":
         _leave_out_logits(base_of(model))
     if spec.objective.type in ("reward", "ppo"):
@@ -33,6 +44,15 @@ def apply_method(
         add_head(base_of(model), head, bias=spec.objective.type == "ppo")
     keep_masters_in_fp32(model)
     return model
+
+
+def _train_tokens(base: Any, rows: list[int]) -> None:
+    whole = [each.weight.requires_grad for each in (base.get_input_embeddings(), output_head(base))]
+    if not any(whole):
+        train_rows(base, rows)
+    elif not all(whole):
+        message = "With added tokens, method.lora.modulesToSave needs both the embeddings and the head, or neither."
+        raise JobError(Reason.INVALID_SPEC, message)
 
 
 def _leave_out_logits(base: Any) -> None:

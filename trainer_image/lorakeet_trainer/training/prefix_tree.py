@@ -29,7 +29,7 @@ def needed(sequence: Sequence, long_rope: int | None = None) -> Ids:
     return ids | LONG if long_rope and len(sequence.ids) > long_rope else ids
 
 
-def shared_length(first: Ids, second: Ids) -> int:
+def shared_length(first: Ids | Indices, second: Ids | Indices) -> int:
     length = min(len(first), len(second))
     differing = np.flatnonzero(first[:length] != second[:length])
     return int(differing[0]) if len(differing) else length

@@ -5,11 +5,13 @@ from types import MethodType
 from typing import Any
 
 import torch
-from transformers import BitsAndBytesConfig, Mxfp4Config
+import transformers
+from transformers import BitsAndBytesConfig
 from transformers.pytorch_utils import Conv1D
 
 from lorakeet.api.reasons import JobError, Reason
 from lorakeet.api.spec import Spec
+from lorakeet_trainer.planning.sizes import UNPACKED
 from lorakeet_trainer.training.fused.frozen import frozen_linear
 from lorakeet_trainer.training.structure import linear_layers
 
@@ -30,8 +32,10 @@ def check_stored_format(config: Any, spec: Spec) -> list[str]:
 
     if spec.model.quantization != "none":
         raise refusal("so it cannot be quantised again. Remove model.quantization")
-    if stored == "mxfp4":
-        return [f"{name} is stored as MXFP4, which has no gradients, so it is unpacked to 16 bits for training."]
+    if stored in UNPACKED:
+        return [
+            f"{name} is stored as {stored.upper()}, which has no gradients, so it is unpacked to 16 bits for training."
+        ]
     if stored not in ("bitsandbytes", "gptq", "awq"):
         raise refusal("which cannot be trained. Use the model that it was made from, with model.quantization: nf4")
     if stored != "bitsandbytes" and importlib.util.find_spec("gptqmodel") is None:
@@ -63,8 +67,8 @@ def check_quantisable(model: Any, spec: Spec) -> list[str]:
 
 def quantization_options(config: Any, quantization: str, dtype: torch.dtype) -> dict[str, Any]:
     """For from_pretrained."""
-    if stored_format(config) == "mxfp4":
-        return {"quantization_config": Mxfp4Config(dequantize=True)}
+    if unpacked := UNPACKED.get(stored_format(config) or ""):
+        return {"quantization_config": getattr(transformers, unpacked)(dequantize=True)}
     if quantization == "nf4":
         settings = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True, "bnb_4bit_compute_dtype": dtype}
         return {"quantization_config": BitsAndBytesConfig(load_in_4bit=True, **settings)}

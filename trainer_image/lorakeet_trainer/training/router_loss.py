@@ -53,7 +53,7 @@ class RouterLoss:
             yield
 
     def _take_logits(self, mixture: Mixture, _module: Any, _inputs: Any, output: Any) -> None:
-        found = [each for each in tensors_in(output) if each.is_floating_point() and each.shape[-1] == mixture.count]
+        found = [each for each in tensors_in(output) if each.is_floating_point() and each.shape[-1] == mixture.size]
         self._logits += [(each, mixture) for each in found[-1:]]
 
     def _take_choice(self, _module: Any, inputs: Any) -> None:
@@ -76,5 +76,5 @@ class RouterLoss:
             chosen = of_tokens(self._chosen[number]) if number in self._chosen else scores.topk(mixture.top_k).indices
             shares = _row_means(torch.zeros_like(scores).scatter_(1, chosen, 1.0), layout)
             products = (shares * _row_means(scores.softmax(dim=1), layout)).sum(dim=1).float()
-            total = total + mixture.count * (products * labels).sum()
+            total = total + mixture.size * (products * labels).sum()
         return total * (self._coefficient / max(1, len(logits)))

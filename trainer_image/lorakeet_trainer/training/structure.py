@@ -104,7 +104,8 @@ class Mixture(NamedTuple):
     experts: Any
     router: Any
     """The module with a weight row for each expert, if there is one."""
-    count: int
+    size: int
+    """How many experts."""
     top_k: int
 
 

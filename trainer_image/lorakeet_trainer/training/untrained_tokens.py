@@ -13,6 +13,8 @@ _NEAR = 0.02  # Of a row's norm. Two tokens that pre-training has told apart are
 def untrained_token_warnings(scorer: Scorer, tokens: dict[str, int]) -> list[str]:
     """Tokens that pre-training never saw have nearly the same row in the head, and so always the same logit."""
     weight = scorer.head.weight
+    trained = scorer.head.token_ids.tolist() if hasattr(scorer.head, "token_ids") else []
+    tokens = {name: number for name, number in tokens.items() if number not in trained}
     if not tokens or weight.requires_grad:
         return []
     with GatheredParameters([weight]):
@@ -22,7 +24,6 @@ def untrained_token_warnings(scorer: Scorer, tokens: dict[str, int]) -> list[str
     twinned = torch.stack(counts).sum(dim=0) > 1
     if not (names := [name for name, each in zip(tokens, twinned.tolist(), strict=True) if each]):
         return []
-    head = next(name for name, each in scorer.base.named_modules() if each is scorer.head).rpartition(".")[2]
     problem = f"The answers hold {', '.join(names[:_MOST_NAMED])}, which the base's frozen head cannot tell from"
-    remedy = f"Start from the instruct model, or train the head: method.lora.modulesToSave: [{head}]"
+    remedy = "Start from the instruct model, or list them in model.addTokens"
     return [f"{problem} other unused tokens, so the result may print one of those instead. {remedy}."]

@@ -10,10 +10,12 @@ from safetensors.torch import load_file, save_file
 
 from lorakeet_trainer.messages import Assignment
 from lorakeet_trainer.runs.checkpoints import ADAPTER_CONFIG, ADAPTER_WEIGHTS, TRAINED_WEIGHTS
+from lorakeet_trainer.storage.base_model import TRAINED_TOKENS
 from lorakeet_trainer.training import value_head
 from lorakeet_trainer.training.lora import saved_names
 from lorakeet_trainer.training.methods import trainable
 from lorakeet_trainer.training.tensor_files import Tensors
+from lorakeet_trainer.training.token_rows import token_indices
 
 CRITIC = "critic.safetensors"  # Apart from the adapter, which servers would refuse with it.
 _PEFT = "base_model.model."
@@ -28,6 +30,7 @@ class WeightFiles:
         self._start: Tensors = {}
         self.names = {name: name for name in parameters}
         self._file, self._naming = TRAINED_WEIGHTS, assignment.naming
+        self._tokens = assignment.trained_tokens
         self._head = {
             name: each.detach().cpu().clone() for name, each in parameters.items() if value_head.is_head(name)
         }
@@ -38,6 +41,7 @@ class WeightFiles:
         self._file = ADAPTER_WEIGHTS
         config = model.peft_config["default"].to_dict() | {"inference_mode": True, "init_lora_weights": True}
         config |= {"base_model_name_or_path": assignment.base_name, "revision": assignment.base_revision}
+        config |= {"trainable_token_indices": token_indices(model)}
         if self._naming.target_modules:  # PEFT may have shortened them, to what suits this class alone.
             config |= {"target_modules": self._naming.target_modules}
         if spec.objective.type == "reward":
@@ -64,6 +68,8 @@ class WeightFiles:
         save_file(tensors, folder / self._file, metadata={"format": "pt"})
         if self._config:  # Sets are sorted, so that the same adapter is the same bytes.
             (folder / ADAPTER_CONFIG).write_text(json.dumps(self._config, indent=2, sort_keys=True, default=sorted))
+        if self._config and self._tokens.ids:
+            (folder / TRAINED_TOKENS).write_text(self._tokens.model_dump_json(indent=1), encoding="utf-8")
 
     def read(self, folder: Path, *, as_start: bool = False) -> Tensors:
         """`as_start`: the folder is another run's adapter, and the value head stays as it was made."""

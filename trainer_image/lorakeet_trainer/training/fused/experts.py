@@ -39,7 +39,8 @@ class _FrozenExperts(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, offsets: Tensor, transposed: bool) -> Tensor:
         ctx.weight, ctx.offsets, ctx.transposed = weight, offsets, transposed
-        return moe._grouped_mm(x, weight if transposed else weight.mT, offsets)
+        output: Tensor = moe._grouped_mm(x, weight if transposed else weight.mT, offsets)
+        return output
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
@@ -75,7 +76,7 @@ class _Experts:
             output = output.add_(moe._grouped_mm(moe._grouped_mm(x, a, offsets), b, offsets))
         return output if bias is None else output.add_(bias)
 
-    def forward(self, *arguments: Any, **options: Any) -> Tensor:
+    def forward(self, *arguments: Any, **options: Any) -> Any:
         names = vars(moe)
         own, names["_grouped_linear"] = names["_grouped_linear"], self._linear
         try:

@@ -1,4 +1,4 @@
-"""Starts the process that makes a whole model, and waits for it."""
+"""Starts the process that makes and checks a result, and waits for it."""
 
 import os
 import subprocess
@@ -10,9 +10,17 @@ from pathlib import Path
 from lorakeet.api.ending import BY_SIGNAL, Ending
 from lorakeet.api.reasons import JobError, Reason
 from lorakeet_trainer.messages import Assignment, Merge
+from lorakeet_trainer.runs.measurements import Measurements
 
 
-def make_whole_model(assignment: Assignment, checkpoint: Path, target: Path, *, stopped: Callable[[], bool]) -> None:
+def run_exporter(
+    assignment: Assignment,
+    stopped: Callable[[], bool],
+    checkpoint: Path,
+    measurements: Measurements,
+    target: Path,
+    whole: bool,
+) -> None:
     failure = target.with_name("failure.json")
     failure.parent.mkdir(parents=True, exist_ok=True)
     request = Merge(
@@ -20,11 +28,14 @@ def make_whole_model(assignment: Assignment, checkpoint: Path, target: Path, *, 
         plan=assignment.plan,
         model=assignment.model,
         naming=assignment.naming,
+        trained_tokens=assignment.trained_tokens,
+        measurements=measurements,
         checkpoint=checkpoint,
+        whole=whole,
         target=target,
         failure=failure,
     )
-    command = [sys.executable, "-P", "-m", "lorakeet_trainer.merging"]
+    command = [sys.executable, "-P", "-m", "lorakeet_trainer.exporting"]
     environment = os.environ | {"HF_HUB_OFFLINE": "1", "DS_ACCELERATOR": assignment.plan.device}
     with subprocess.Popen(command, stdin=subprocess.PIPE, env=environment) as process:
         assert process.stdin is not None
@@ -38,6 +49,6 @@ def make_whole_model(assignment: Assignment, checkpoint: Path, target: Path, *, 
                 process.wait(0.2)
     if failure.exists():
         ending = Ending.model_validate_json(failure.read_bytes())
-        raise JobError(ending.reason, f"Making the whole model failed. {ending.message}")
+        raise JobError(ending.reason, f"The export failed. {ending.message}")
     if process.returncode:
-        raise JobError(Reason.CRASHED, f"Making the whole model ended with code {process.returncode}.")
+        raise JobError(Reason.CRASHED, f"The export ended with code {process.returncode}.")

@@ -1,0 +1,88 @@
+"""A tiny random model of any family in transformers, from its default config."""
+
+import itertools
+import re
+from contextlib import suppress
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers.models.auto import modeling_auto
+
+from tests.support.models import VOCABULARY
+
+CAUSAL = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+WITH_IMAGES = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+FAMILIES = sorted({*CAUSAL, *WITH_IMAGES})
+
+_MOST_WEIGHTS = 30e6
+_LAYERS = re.compile(r"(num_hidden_|num_|n_|decoder_|encoder_|num_decoder_)layers?|depth")
+
+
+def _sizes(head: int) -> dict[str, int]:
+    """By a pattern for the setting's name. The first that fits counts."""
+    return {
+        r"vocab_size(_per_layer_input)?|unpadded_vocab_size": VOCABULARY,
+        r"hidden_size|d_model|n_embd|n_embed|emb_dim|embed_dim|embedding_(size|dim)|word_embed_proj_dim": 4 * head,
+        r"(out|attention|text|output)_hidden_size|lru_width|projection_dim|block_dim|conv_dim": 4 * head,
+        r".*(intermediate_size|ffn_dim|ffn_hidden_size).*|d_ff|dff|n_inner|d_inner|mlp_dim": 32,
+        r"(swa_|num_global_)?(num_)?(key_value|kv)_heads": 4,
+        r"(swa_)?(num_|n_|decoder_|encoder_|num_decoder_)(attention_)?heads?": 4,
+        r"(swa_|global_|attention_)?head_dim|d_kv|d_head|kv_channels": head,
+        r"(moe_)?(num|n)_(local_|routed_)?experts|zero_expert_num": 4,
+        r"num_experts_per_tok(en)?|moe_topk|moe_k|top_k_experts": 2,
+        r"n_group|topk_group|n_groups|mamba_n_groups|mamba_ngroups": 1,
+        r"(q|kv|o)_lora_rank|hidden_size_per_layer_input|mamba_d_state|ssm_state_size|state_size": 16,
+        r"linear_num_(key|value)_heads|linear_num_heads|index_n_heads": 2,
+        r"linear_(key_|value_)?head_dim": 16,
+        r"mamba_n_heads|mamba_num_heads|n_mamba_heads": 8,
+        r"mamba_d_head|mamba_head_dim": head,
+        r"mamba_d_ssm": 8 * head,
+        r"(mamba_)?chunk_size": 16,
+    }
+
+
+def _shrunk(config, head: int | None, *, few_layers: bool, fills: bool, text: bool = True) -> dict:
+    """Arguments for its class. With no `head`, heads keep their size, which rotary sections must add up to."""
+    values = {name: value for name, value in vars(config).items() if not name.startswith("_")}
+    own_head = values.get("head_dim") or values.get("hidden_size", 64) // (values.get("num_attention_heads") or 4)
+    sizes, changes = _sizes(head or own_head), {}
+    layers = next((value for name, value in values.items() if _LAYERS.fullmatch(name) and value), None)
+    lists = {name: value for name, value in values.items() if isinstance(value, list) and len(value) == layers}
+    # The first two and the last, and the first of each kind.
+    kinds = [str(each) for each in zip(*(v for v in lists.values() if isinstance(v[0], str)), strict=True)]
+    kept = sorted({0, 1, layers - 1, *map(kinds.index, kinds)} & {*range(layers)}) if isinstance(layers, int) else []
+    for name, value in values.items():
+        if hasattr(value, "model_type"):
+            is_text = value is config.get_text_config()
+            inner = _shrunk(value, head if is_text else 16, few_layers=few_layers, fills=fills, text=is_text)
+            changes[name] = inner | ({"model_type": value.model_type} if value.model_type else {})
+        elif name in lists and few_layers:
+            changes[name] = [value[each] for each in kept]
+        elif _LAYERS.fullmatch(name) and few_layers and kept:
+            changes[name] = len(kept)
+        elif name in ("pad_token_id", "bos_token_id", "eos_token_id") and text:
+            changes[name] = {"pad_token_id": 1, "bos_token_id": 0, "eos_token_id": 3}[name]
+        elif type(value) is int or (fills and value is None):
+            changes |= next(({name: size} for key, size in sizes.items() if re.fullmatch(key, name)), {})
+    if few_layers:
+        few = {"first_k_dense_replace": 1, "num_kv_shared_layers": 0, "attn_layer_period": 2, "attn_layer_offset": 1}
+        changes |= {name: value for name, value in few.items() if name in values}
+    if "qk_rope_head_dim" in values:  # Latent attention derives this.
+        changes.pop("head_dim", None)
+    return changes | ({"is_decoder": True} if text and values.get("is_decoder") is False else {})
+
+
+def tiny_model(family: str):
+    """None if no way of shrinking gives a model that stock transformers runs on text."""
+    auto = AutoModelForImageTextToText if family in WITH_IMAGES else AutoModelForCausalLM
+    for few_layers, head, fills in itertools.product((True, False), (16, None), (False, True)):
+        with suppress(Exception):
+            changes = _shrunk(AutoConfig.for_model(family), head, few_layers=few_layers, fills=fills)
+            with torch.device("meta"):
+                if auto.from_config(AutoConfig.for_model(family, **changes)).num_parameters() > _MOST_WEIGHTS:
+                    continue
+            torch.manual_seed(0)
+            model = auto.from_config(AutoConfig.for_model(family, **changes)).eval()
+            if model(input_ids=torch.arange(5, 25)[None], use_cache=False).logits.isfinite().all():
+                return model
+    return None

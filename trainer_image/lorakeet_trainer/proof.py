@@ -1,0 +1,108 @@
+"""Checks an export before its job succeeds: stock transformers and PEFT must give the trainer's own scores."""
+
+import tempfile
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import PeftModel
+from torch import Tensor
+from transformers import AutoConfig, AutoModelForSequenceClassification
+
+from lorakeet.api.reasons import JobError, Reason
+from lorakeet_trainer.endings import trouble_of
+from lorakeet_trainer.messages import Merge
+from lorakeet_trainer.runs.measurements import Measurements
+from lorakeet_trainer.training.classes import auto_class
+from lorakeet_trainer.training.loading import DTYPES
+from lorakeet_trainer.training.quantising import quantise_weights_only, quantization_options
+
+_HOST_BYTES = 1 << 30
+
+
+def _memory(device: str) -> dict[int | str, int] | None:
+    """What the GPUs cannot hold stays on disk: accelerate would count the node's memory, and not the pod's."""
+    if device != "cuda":
+        return None
+    free: dict[int | str, int] = {each: torch.cuda.mem_get_info(each)[0] for each in range(torch.cuda.device_count())}
+    return {each: int(0.9 * size) for each, size in free.items()} | {"cpu": _HOST_BYTES}
+
+
+def _load(job: Merge, folder: Path, quantization: str, offload: str) -> Any:
+    trust, dtype, memory = job.spec.model.trust_remote_code, DTYPES[job.plan.precision], _memory(job.plan.device)
+    config, stock = AutoConfig.from_pretrained(folder, trust_remote_code=trust), auto_class(job.naming.auto_class)
+    if job.spec.objective.type == "reward":
+        config.num_labels, stock = 1, AutoModelForSequenceClassification
+    # transformers' SDPA passes over a cap on the scores, which servers apply.
+    capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
+    model, loading = stock.from_pretrained(
+        folder,
+        config=config,
+        dtype=dtype,
+        **quantization_options(config, quantization, dtype),
+        **{"device_map": "auto", "max_memory": memory, "offload_folder": offload} if memory else {"device_map": "cpu"},
+        attn_implementation="eager" if capped else None,
+        trust_remote_code=trust,
+        use_kernels=False,
+        output_loading_info=True,
+    )
+    if folder != job.model and (missing := loading["missing_keys"]):
+        raise ValueError(f"it lacks {len(missing)} weights, such as {min(missing)}")
+    quantise_weights_only(model)
+    return model
+
+
+def _with_adapter(job: Merge, offload: str) -> Any:
+    base = _load(job, job.model, job.spec.model.quantization, offload)
+    if job.trained_tokens.size:
+        base.resize_token_embeddings(job.trained_tokens.size, mean_resizing=False)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "Found missing adapter keys")
+        memory = _memory(job.plan.device)
+        return PeftModel.from_pretrained(base, job.checkpoint, max_memory=memory, offload_folder=offload)
+
+
+@torch.no_grad()
+def _scores(model: Any, job: Merge, row: list[int]) -> Tensor:
+    ids = torch.tensor([row], device="cuda" if job.plan.device == "cuda" else "cpu")
+    if job.spec.objective.type == "reward":  # The classifier would return only the last token's.
+        values: list[Tensor] = []
+        with model.score.register_forward_hook(lambda _module, _inputs, output: values.append(output)):
+            model(input_ids=ids, use_cache=False)
+        return values[0][0, :-1, 0].float().cpu()
+    logits: Tensor = model(input_ids=ids[:, :-1], use_cache=False).logits[0].float()
+    temperature = job.spec.objective.ppo.temperature if job.spec.objective.ppo else 1
+    return (logits / temperature).log_softmax(dim=1).cpu().gather(1, ids.cpu()[0, 1:, None]).squeeze(1)
+
+
+def _tolerance(measured: Measurements, *, in_fp32: bool) -> float:
+    """For the mean error. In 16 bits, a result that has lost most of its training is still beyond it."""
+    if in_fp32:
+        return 2e-3
+    pairs = zip(measured.before.reference, measured.after.reference, strict=False)
+    changes = [abs(new - old) for one, other in pairs for old, new in zip(one.scores, other.scores, strict=False)]
+    return 0.15 + 0.25 * sum(changes) / max(1, len(changes))
+
+
+def prove(job: Merge, *, whole: bool) -> float:
+    """Of the whole model at `job.target`, or else of the adapter. Returns the mean error."""
+    what, rows = "The whole model" if whole else "The adapter", job.measurements.after.reference
+    kept = "The checkpoints are kept."
+    try:
+        with tempfile.TemporaryDirectory(dir=job.failure.parent) as offload:
+            model = _load(job, job.target, "none", offload) if whole else _with_adapter(job, offload)
+            errors = torch.cat([_scores(model.eval(), job, row.ids) - torch.tensor(row.scores) for row in rows])
+    except Exception as error:  # Whatever stops it here would stop a user too.
+        if trouble_of(error):
+            raise
+        message = f"{what} does not load and run with {job.naming.auto_class}: {str(error)[:400]}. {kept}"
+        raise JobError(Reason.EXPORT_MISMATCH, message) from error
+    rounded = whole and job.dtype != "float32"
+    found = float(errors.abs().mean())
+    limit = _tolerance(job.measurements, in_fp32=job.plan.precision == "fp32" and not rounded)
+    if not found <= limit:
+        problem = f"{what} scores a token {found:.3g} away from the trainer on average, and {limit:.3g} is allowed."
+        remedy = "Set output.dtype: float32." if rounded else "Try runtime.attention: padded, with a new runKey."
+        raise JobError(Reason.EXPORT_MISMATCH, f"{problem} {kept} {remedy}")
+    return found
