@@ -41,7 +41,8 @@ def outcome(family: str, folder: Path, changes: dict) -> tuple[str, str]:
         return "No tiny model", ""
     try:
         model.save_pretrained(folder / "base")
-        type(model).from_pretrained(folder / "base", use_kernels=False)
+        _, loading = type(model).from_pretrained(folder / "base", use_kernels=False, output_loading_info=True)
+        assert not loading["missing_keys"]
     except Exception as error:
         return "No tiny model", f"transformers cannot save and load it: {error!r:.300}"
     tiny_tokenizer().save_pretrained(folder / "base")

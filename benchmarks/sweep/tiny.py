@@ -17,17 +17,49 @@ FAMILIES = sorted({*CAUSAL, *WITH_IMAGES})
 _MOST_WEIGHTS = 30e6
 _LAYERS = re.compile(r"(num_hidden_|num_|n_|decoder_|encoder_|num_decoder_)layers?|depth")
 
+_HYBRID = {"layer_types": ["mamba", "mamba", "attention"]}
+_IMAGES = {"vocabulary_map": {"<image>": 4, "<|extra_200|>": 4}}
+_SECTIONS = {"rope_parameters": {"rope_type": "default", "partial_rotary_factor": 1.0, "mrope_section": [3, 3, 2]}}
+_INDEXER = {"n_heads": 2, "kv_heads": 1, "head_dim": 16, "budget": 8, "compress_ratio": 2}
+# What a default config leaves open, or what the patterns below get wrong.
+_BY_TYPE = {
+    "bailing_hybrid": {"num_expert_group": 1},
+    "bamba": {"attn_layer_indices": [1]},
+    "chameleon": _IMAGES,
+    "codegen": {"rotary_dim": 8},
+    "deepseek_ocr2_text": {"mlp_layer_types": ["dense", "sparse", "sparse"]},
+    "dots1": {"n_shared_experts": 1},
+    "emu3": _IMAGES,
+    "ernie4_5_vl_moe_text": _SECTIONS | {"moe_intermediate_size": [16, 16]},
+    "glm4v_moe_text": _SECTIONS,
+    "glm4v_text": _SECTIONS,
+    "gptj": {"rotary_dim": 8},
+    "granitemoehybrid": _HYBRID,
+    "lfm2": {"layer_types": ["conv", "conv", "full_attention"]},
+    "lfm2_moe": {"layer_types": ["conv", "conv", "full_attention"]},
+    "mamba2": {"num_heads": 8},
+    "mimo_v2_flash": {"num_key_value_heads": 2},
+    "qwen2_5_omni_thinker": {"vision_start_token_id": 4},
+    "qwen3_omni_moe_thinker": {"vision_start_token_id": 4},
+    "qwen4_exp_text": {f"indexer_{name}": size for name, size in _INDEXER.items()},
+    "step3p5": {"sliding_window": 16},
+    "xlstm": {"hidden_size": 128, "embedding_dim": 128},
+    "xmod": {"default_language": "en_XX"},
+    "zaya": {"num_experts_per_tok": 1},
+}
+
 
 def _sizes(head: int) -> dict[str, int]:
     """By a pattern for the setting's name. The first that fits counts."""
     return {
         r"vocab_size(_per_layer_input)?|unpadded_vocab_size": VOCABULARY,
         r"hidden_size|d_model|n_embd|n_embed|emb_dim|embed_dim|embedding_(size|dim)|word_embed_proj_dim": 4 * head,
-        r"(out|attention|text|output)_hidden_size|lru_width|projection_dim|block_dim|conv_dim": 4 * head,
+        r"(out|text|output)_hidden_size|lru_width|projection_dim|block_dim|conv_dim": 4 * head,
         r".*(intermediate_size|ffn_dim|ffn_hidden_size).*|d_ff|dff|n_inner|d_inner|mlp_dim": 32,
         r"(swa_|num_global_)?(num_)?(key_value|kv)_heads": 4,
         r"(swa_)?(num_|n_|decoder_|encoder_|num_decoder_)(attention_)?heads?": 4,
-        r"(swa_|global_|attention_)?head_dim|d_kv|d_head|kv_channels": head,
+        r"attention_hidden_size": 4 * head,
+        r"(swa_|global_)?head_dim|d_kv|d_head|kv_channels": head,
         r"(moe_)?(num|n)_(local_|routed_)?experts|zero_expert_num": 4,
         r"num_experts_per_tok(en)?|moe_topk|moe_k|top_k_experts": 2,
         r"n_group|topk_group|n_groups|mamba_n_groups|mamba_ngroups": 1,
@@ -69,7 +101,7 @@ def _shrunk(config, head: int | None, *, few_layers: bool, fills: bool, text: bo
         changes |= {name: value for name, value in few.items() if name in values}
     if "qk_rope_head_dim" in values:  # Latent attention derives this.
         changes.pop("head_dim", None)
-    return changes | ({"is_decoder": True} if text and values.get("is_decoder") is False else {})
+    return changes | _BY_TYPE.get(config.model_type, {})
 
 
 def tiny_model(family: str):
@@ -83,6 +115,7 @@ def tiny_model(family: str):
                     continue
             torch.manual_seed(0)
             model = auto.from_config(AutoConfig.for_model(family, **changes)).eval()
-            if model(input_ids=torch.arange(5, 25)[None], use_cache=False).logits.isfinite().all():
+            rows = [torch.arange(5, 5 + length)[None] for length in (4, 20)]
+            if all(model(input_ids=each, use_cache=False).logits.isfinite().all() for each in rows):
                 return model
     return None

@@ -18,9 +18,17 @@ from lorakeet.api.plan import Experts
 from lorakeet.api.reasons import JobError, Reason
 from lorakeet.api.spec import Spec
 from lorakeet_trainer.added_tokens import add_tokens
+from lorakeet_trainer.causality import check_causal
 from lorakeet_trainer.data.template_choice import plain_template, with_defaults
 from lorakeet_trainer.data.vocabulary import Vocabulary
-from lorakeet_trainer.naming import check_names, find_prefixes, modules_to_save, reaches_experts, target_modules
+from lorakeet_trainer.naming import (
+    check_names,
+    find_aliases,
+    find_prefixes,
+    modules_to_save,
+    reaches_experts,
+    target_modules,
+)
 from lorakeet_trainer.planning.footprint import footprint_of
 from lorakeet_trainer.planning.sizes import Footprint
 from lorakeet_trainer.runs.record import Naming, Parameters, TrainedTokens
@@ -84,6 +92,7 @@ def inspect_model(
 ) -> Inspection:
     model, tokenizer = empty_model(folder, spec.model.uri, folder, trust=spec.model.trust_remote_code)
     config = model.config
+    check_causal(model, spec.model.uri)
     warnings = check_stored_format(config, spec) + check_quantisable(model, spec)
     needed, provable = model.num_parameters(), True
     if spec.objective.type == "reward":
@@ -141,12 +150,16 @@ def _naming(spec: Spec, folder: Path, model: Any, adapter: Path | None) -> tuple
             own = auto.from_config(config, trust_remote_code=trust)
         naming = naming.but(prefixes=find_prefixes(model, own))
         check_names(model, own, naming)
-    if spec.method.type != "lora" or (adapter and own is model):
+    if spec.method.type != "lora":
         return naming, own is not model
     chosen, saved = (adapted_modules(model, adapter), []) if adapter else chosen_modules(model, spec)
+    aliases = find_aliases(model, chosen) | find_aliases(own, list(map(naming.own, chosen)))
+    naming = naming.but(aliases=aliases)
+    if adapter and own is model:
+        return naming, bool(aliases)
     targets, whole = target_modules(chosen, model, own, naming), modules_to_save(saved, model, own, naming)
     unasked = bool(chosen) and not adapter and reaches_experts(model, shortest_targets(model, chosen))
-    return naming.but(target_modules=targets, modules_to_save=whole), own is not model or unasked
+    return naming.but(target_modules=targets, modules_to_save=whole), own is not model or unasked or bool(aliases)
 
 
 def _check_classifier(spec: Spec, config: Any, model: Any) -> list[str]:

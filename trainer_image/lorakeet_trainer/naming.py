@@ -3,8 +3,14 @@
 import re
 from typing import Any
 
+import torch
 from peft import LoraConfig
-from peft.utils.transformers_weight_conversion import convert_peft_config_for_transformers
+from peft.utils.transformers_weight_conversion import (
+    convert_peft_adapter_state_dict_for_transformers,
+    convert_peft_config_for_transformers,
+)
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightRenaming, rename_source_key
 
 from lorakeet.api.reasons import JobError, Reason
 from lorakeet_trainer.runs.record import Naming
@@ -28,6 +34,30 @@ def check_names(model: Any, own: Any, naming: Naming) -> None:
         if theirs.get(naming.own(name)) != parameter.shape:
             problem = f"{type(own).__name__} lacks {type(model).__name__}'s {name}, so no result would fit it."
             raise JobError(Reason.INVALID_MODEL, f"{problem} Save the language model by itself, and train that.")
+
+
+def find_aliases(model: Any, chosen: list[str]) -> dict[str, str]:
+    """PEFT renames an adapter's tensors as if they came from the base's files, and drops what then fits nothing."""
+    key = "base_model.model.{}.lora_A.weight".format
+
+    def arrive(names: dict[str, str]) -> set[str]:
+        tags = {key(alias): torch.tensor(number) for number, alias in enumerate(names.values())}
+        renamed = convert_peft_adapter_state_dict_for_transformers(model, LoraConfig(), tags)
+        return {name for number, name in enumerate(names) if renamed.get(key(name)) == number}
+
+    left = set(chosen) - arrive(dict(zip(chosen, chosen, strict=True)))
+    renamings = (
+        [each for each in get_model_conversion_mapping(model) if isinstance(each, WeightRenaming)] if left else []
+    )
+    undone, aliases = [each.reverse_transform() for each in reversed(renamings)], dict[str, str]()
+    for steps in [undone, *([each] for each in undone)]:
+        names = {name: rename_source_key(f"{name}.", steps, [])[0].removesuffix(".") for name in sorted(left)}
+        aliases |= {name: names[name] for name in sorted(arrive(names))}
+        left -= aliases.keys()
+    if left:
+        problem = f"PEFT cannot load an adapter for {type(model).__name__}'s {min(left)}."
+        raise JobError(Reason.INVALID_MODEL, f"{problem} Name other layers in method.lora.targetModules.")
+    return aliases
 
 
 def _targets_for(chosen: list[str], model: Any, own: Any, naming: Naming) -> list[str]:

@@ -11,6 +11,7 @@ from peft.tuners.lora import LoraLayer
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from lorakeet.api.reasons import JobError
 from lorakeet.api.spec import Spec
 from lorakeet_trainer.planning.layer_profile import LayerProfile, profile_layers
 from lorakeet_trainer.planning.sizes import UNPACKED, Footprint
@@ -42,6 +43,8 @@ def footprint_of(model: Any, spec: Spec) -> Footprint:
     try:
         with warnings.catch_warnings(action="ignore"), SkipLargeOperations():  # type: ignore[no-untyped-call]
             return _measured(model, rough, torch.bfloat16 if narrow else torch.float32)
+    except JobError:
+        raise
     except Exception as error:  # A model's own code may run only on a GPU.
         log.warning("The memory plan is rough, since this model does not run on a CPU: %.200r", error)
         return rough

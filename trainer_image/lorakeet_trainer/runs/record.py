@@ -28,6 +28,8 @@ class Naming(Record):
     """What loads the checkpoint's own class."""
     prefixes: dict[str, str] = {}  # noqa: RUF012 - pydantic copies defaults
     """From the start of a name in the class that trains to its start in the checkpoint's own."""
+    aliases: dict[str, str] = {}  # noqa: RUF012
+    """For each layer that PEFT would not find under its own name, one under which it does."""
     target_modules: list[str] | str | None = None
     modules_to_save: list[str] | None = None
 

@@ -6,6 +6,7 @@ that token alone, so it is taken while its chunk is at hand: two matmuls in all,
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from math import prod
 from typing import Any
 
 import torch
@@ -25,7 +26,9 @@ class LogitShape:
 
     @classmethod
     def of(cls, config: Any) -> "LogitShape":
-        scale = (getattr(config, "logit_scale", None) or 1.0) * (getattr(config, "lm_head_multiplier", None) or 1.0)
+        scale = prod(
+            getattr(config, name, None) or 1.0 for name in ("logit_scale", "lm_head_multiplier", "output_multiplier")
+        )
         cap = getattr(config, "final_logit_softcapping", None) or getattr(config, "logits_soft_cap", None)
         return cls(scale / (getattr(config, "logits_scaling", None) or 1.0), cap)
 

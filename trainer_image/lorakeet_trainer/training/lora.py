@@ -1,6 +1,6 @@
 """A new LoRA adapter or an existing one, with every name checked: PEFT passes over those that match nothing."""
 
-from collections.abc import Container, Iterable
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -121,17 +121,17 @@ def existing_adapter(model: Any, folder: Path, uri: str, objective: ObjectiveTyp
     parameters = {name: each for name, each in model.named_parameters() if each.requires_grad}
     names = saved_names(model, list(parameters))
     expected = {names[name]: list(getattr(each, "ds_shape", each.shape)) for name, each in parameters.items()}
-    found = {key: list(each.shape) for key, each in adapter_tensors(folder).items() if key not in value_head.KEYS}
-    found = {key: shape for key, shape in found.items() if key in expected or not _is_second_name(key, expected)}
+    tensors = {key: each for key, each in adapter_tensors(folder).items() if key not in value_head.KEYS}
+    # An export may hold a tensor under several names, one for each class that loads it.
+    known = {_content(tensors[key]) for key in expected.keys() & tensors.keys()}
+    found = {key: list(each.shape) for key, each in tensors.items() if key in expected or _content(each) not in known}
     if wrong := sorted(key for key in expected | found if expected.get(key) != found.get(key)):
         raise refusal(f"does not fit the base in {len(wrong)} tensors, such as {wrong[0]}. Check model.uri")
     return model
 
 
-def _is_second_name(key: str, expected: Container[str]) -> bool:
-    """On a class with a vision tower, a name has one more part: model.language_model.layers."""
-    parts = key.split(".")
-    return any(".".join(parts[:place] + parts[place + 1 :]) in expected for place in (2, 3))
+def _content(tensor: torch.Tensor) -> int:
+    return hash(tensor.float().numpy().tobytes())
 
 
 def saved_names(model: Any, names: list[str]) -> dict[str, str]:

@@ -12,6 +12,7 @@ from torch import Tensor
 from lorakeet.api.plan import MLP_TILE_TOKENS
 from lorakeet.api.reasons import JobError, Reason
 from lorakeet.api.spec_hardware import Attention
+from lorakeet_trainer.causality import not_causal
 from lorakeet_trainer.data.tokens import Sequence
 from lorakeet_trainer.endings import trouble_of
 from lorakeet_trainer.training.attention.kernels import UnfitError
@@ -55,6 +56,10 @@ def choose_attention(
     with without_newer_flash():
         expected, logits = scorer.hidden_states(flatten(rows, group.device, "padded"))
         _check_head(scorer, expected[0], logits)
+        # The last row is the start of the first.
+        ahead = _errors(expected[-8:], expected[:8]).median()
+        if ahead > (1e-3 if scorer.dtype == torch.float32 else 0.2):
+            raise not_causal(None, "its tokens see later ones")
         if wanted == "padded":
             return []
         # Padded rows cannot affect each other, but a change of experts can change how the others' sums are rounded.

@@ -2,11 +2,12 @@
 
 from contextlib import nullcontext
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
+from lorakeet.api.reasons import JobError, Reason
 from lorakeet.api.spec_hardware import Attention
 from lorakeet_trainer.planning.memory import head_chunk_rows
 from lorakeet_trainer.training import value_head
@@ -18,7 +19,7 @@ from lorakeet_trainer.training.fused.fitting import Fusion
 from lorakeet_trainer.training.head import LogitShape, log_probabilities
 from lorakeet_trainer.training.positions import LongRope
 from lorakeet_trainer.training.recurrent.interface import Recurrences
-from lorakeet_trainer.training.structure import base_of, output_head
+from lorakeet_trainer.training.structure import base_of, decoder_of, output_head
 
 
 class Scorer(torch.nn.Module):
@@ -34,6 +35,7 @@ class Scorer(torch.nn.Module):
         self.kernels: list[Kernel[Any]] = []
         """Those of the last forward pass."""
         self.recurrences = Recurrences(model)
+        self._latest = interface.share_pass(decoder_of(self.base))
         self.fusion = Fusion()
         self.long_rope = LongRope(model)
         # transformers has no public way to read this back. Its SDPA cannot cap scores.
@@ -51,6 +53,15 @@ class Scorer(torch.nn.Module):
     @property
     def head(self) -> Any:
         return self._head[0]
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        decoder = decoder_of(self.base)
+        # In training, some wrappers around it insist on the inputs that mark images.
+        for each in self.base.children():
+            if each is not decoder and decoder in set(each.modules()):
+                each.training = False
+        return self
 
     def autocast(self) -> torch.autocast:
         """It is entered inside the engine, because DeepSpeed switches an outer one off."""
@@ -84,6 +95,7 @@ class Scorer(torch.nn.Module):
         self.fusion.need_only(batch.wanted if len(batch.wanted) < len(batch.ids) else None)
         self.recurrences.begin_pass(batch.layout)
         through, positions = interface.Pass(batch.layout, self.selector), batch.layout.positions
+        self._latest[0] = through
         hidden, logits = self._run(batch, input_ids=batch.ids[None], position_ids=positions[None], tree=through)
         self.kernels = through.kernels
         return hidden.squeeze(0).index_select(0, batch.predictors), logits
@@ -93,6 +105,8 @@ class Scorer(torch.nn.Module):
         taken: list[torch.Tensor] = []
 
         def take(_: torch.nn.Module, arguments: tuple[torch.Tensor]) -> torch.Tensor:
+            if arguments[0].dim() != 3:
+                raise JobError(Reason.INVALID_MODEL, "This model predicts several tokens at once. Choose another.")
             taken.append(arguments[0])
             return arguments[0][:1, :1].detach()
 

@@ -25,9 +25,27 @@ def output_head(model: Any) -> Any:
     return [each for each in heads if each not in inner][-1]
 
 
+def decoder_of(model: Any) -> Any:
+    """Some families have a head that is named decoder."""
+    decoder = model.get_decoder()
+    return model.base_model if decoder is output_head(model) else decoder
+
+
+def _towers(decoder: nn.Module) -> set[nn.Module]:
+    """Some decoders hold their vision and audio encoders, each with a config of its own."""
+
+    def is_tower(module: nn.Module) -> bool:
+        return getattr(module, "main_input_name", None) in ("pixel_values", "input_features")
+
+    parts = [each for each in decoder.children() if any(map(is_tower, each.modules()))]
+    texts = {each for each in parts if decoder.get_input_embeddings() in set(each.modules())}  # type: ignore[operator]
+    return {module for each in set(parts) - texts for module in each.modules()}
+
+
 def language_model(model: Any) -> set[nn.Module]:
     """Its modules, the head's too, but not a vision tower's."""
-    return {*model.get_decoder().modules(), *output_head(model).modules()}
+    decoder = decoder_of(model)
+    return {*decoder.modules(), *output_head(model).modules()} - _towers(decoder)
 
 
 def linear_layers(model: Any) -> dict[str, nn.Module]:
@@ -39,7 +57,7 @@ def linear_layers(model: Any) -> dict[str, nn.Module]:
 
 
 def decoder_layers(model: Any) -> nn.ModuleList:
-    stacks = [each for each in model.get_decoder().modules() if isinstance(each, nn.ModuleList)]
+    stacks = [each for each in decoder_of(model).modules() if isinstance(each, nn.ModuleList)]
     if not stacks:
         raise JobError(Reason.INVALID_MODEL, "This model has no stack of layers. Use method.type: lora or full.")
     return max(stacks, key=lambda stack: sum(getattr(each, "ds_numel", each.numel()) for each in stack.parameters()))
@@ -74,7 +92,7 @@ def gated_mlps(model: Any) -> list[nn.Module]:
     parts = {"gate_proj", "up_proj", "down_proj"}
     return [
         each
-        for each in model.get_decoder().modules()
+        for each in decoder_of(model).modules()
         if {name for name, part in each.named_children() if any(True for _ in part.parameters())} == parts
     ]
 
@@ -82,7 +100,7 @@ def gated_mlps(model: Any) -> list[nn.Module]:
 def mlps(model: Any) -> list[nn.Module]:
     """Each layer's MLP or mixture of experts, by the names that most families use."""
     names = "mlp", "feed_forward", "block_sparse_moe", "shared_mlp"
-    layers = [layer for each in model.get_decoder().modules() if isinstance(each, nn.ModuleList) for layer in each]
+    layers = [layer for each in decoder_of(model).modules() if isinstance(each, nn.ModuleList) for layer in each]
     return [part for layer in layers for name, part in layer.named_children() if name in names]
 
 
@@ -111,7 +129,7 @@ class Mixture(NamedTuple):
 
 def mixtures(model: Any) -> list[Mixture]:
     found = []
-    for block in model.get_decoder().modules():
+    for block in decoder_of(model).modules():
         if not isinstance(experts := getattr(block, "experts", None), nn.Module):
             continue
         inner: Any = experts.get_base_layer() if hasattr(experts, "get_base_layer") else experts  # type: ignore[operator]

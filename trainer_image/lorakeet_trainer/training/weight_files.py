@@ -65,6 +65,10 @@ class WeightFiles:
         if self._config:  # PEFT and vLLM pass over names that their class lacks, so one file fits both classes.
             second = {_PEFT + self._naming.own(key.removeprefix(_PEFT)): each for key, each in tensors.items()}
             tensors |= {key: each.clone() for key, each in second.items() if key not in tensors}
+            for key in list(tensors):
+                layer, mark, part = key.removeprefix(_PEFT).partition(".lora_")
+                if alias := self._naming.aliases.get(layer):
+                    tensors[_PEFT + alias + mark + part] = tensors[key].clone()
         save_file(tensors, folder / self._file, metadata={"format": "pt"})
         if self._config:  # Sets are sorted, so that the same adapter is the same bytes.
             (folder / ADAPTER_CONFIG).write_text(json.dumps(self._config, indent=2, sort_keys=True, default=sorted))

@@ -38,7 +38,9 @@ class ShardedState:
             start = self._group.rank * len(share)
             return _Fragment(start, share[: max(0, parameter.ds_numel - start)])
         if self._engine.stage == 0:  # Every rank has it all.
-            return _Fragment(0, (self._engine.optimizer.state[parameter][key] if key else parameter.data).view(-1))
+            values = self._engine.optimizer.state.get(parameter, {}).get(key) if key else parameter.data
+            # One that text never reaches, such as cross-attention's, has had no gradient.
+            return _Fragment(0, (torch.zeros_like(parameter.data) if values is None else values).view(-1))
         if (mapping := parameter._hp_mapping) is None:
             return _Fragment(0, torch.empty(0))
         return _Fragment(mapping.lp_fragment_address.start, mapping.get_hp_fragment(key).data)

@@ -26,6 +26,15 @@ class Pass:
     """One for each call so far, which tells whether every layer came through here."""
 
 
+def share_pass(model: torch.nn.Module) -> list[Pass | None]:
+    """A place for the latest pass, for families whose layers do not hand their arguments on."""
+    latest: list[Pass | None] = [None]
+    for module in model.modules():
+        if type(module).__name__.endswith("Attention"):
+            vars(module)["latest_pass"] = latest
+    return latest
+
+
 def tree_attention(
     module: torch.nn.Module,
     query: Tensor,  # [1, heads, T, dim]
@@ -40,7 +49,7 @@ def tree_attention(
     s_aux: Tensor | None = None,  # [heads], the sinks
     **others: Any,
 ) -> tuple[Tensor, None]:  # [1, T, heads, dim]
-    if tree is None:
+    if (tree := tree or vars(module).get("latest_pass", [None])[0]) is None:
         raise UnfitError("its layers do not pass arguments on to their attention")
     if attention_mask is not None or others.get("position_bias") is not None:
         raise UnfitError("its attention has a bias or a mask of its own")

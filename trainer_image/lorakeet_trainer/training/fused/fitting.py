@@ -20,7 +20,7 @@ from lorakeet_trainer.training.fused.norms import rms_norm
 from lorakeet_trainer.training.fused.projections import Siblings
 from lorakeet_trainer.training.fused.rotary import rotate
 from lorakeet_trainer.training.fused.tiling import TokenwiseMlp
-from lorakeet_trainer.training.structure import decoder_layers, gated_mlps, language_model, mlps, rms_norms
+from lorakeet_trainer.training.structure import decoder_layers, decoder_of, gated_mlps, language_model, mlps, rms_norms
 
 _ROTATION = "apply_rotary_pos_emb"
 
@@ -168,7 +168,7 @@ def fuse(model: Any, dtype: torch.dtype, device: torch.device, *, sharded: bool)
     with eager():
         for norm in rms_norms(model):
             _fit_norm(norm, device, sharded=sharded)
-        for part in model.get_decoder().modules():
+        for part in decoder_of(model).modules():
             if type(part).__name__.endswith("Attention") and hasattr(sys.modules[type(part).__module__], _ROTATION):
                 _fit_rotation(part, device)
         if sharded:
