@@ -30,12 +30,13 @@ FAILED = "FAILED"
 def outcome(family: str, folder: Path, changes: dict) -> tuple[str, str]:
     from benchmarks.sweep.tiny import tiny_model
     from lorakeet.api.reasons import JobError
+    from lorakeet_trainer.exporting import make_and_prove
     from lorakeet_trainer.training.group import claim_device, join_group
     from tests.support.jobs import local_spec, make_order, merged
     from tests.support.models import tiny_tokenizer
     from tests.support.pods import checked
     from tests.support.services import free_port
-    from tests.support.whole_job import train_and_prove
+    from tests.support.whole_job import staged, train
 
     if (model := tiny_model(family)) is None:
         return "No tiny model", ""
@@ -53,7 +54,8 @@ def outcome(family: str, folder: Path, changes: dict) -> tuple[str, str]:
     except JobError as error:
         return "Refused in preflight", error.message.replace(str(folder / "base"), "It")
     os.environ.update(rank_environment(Layout(1, 1, 0, LOOPBACK, 0, 1), "cpu", free_port()), RANK="0", LOCAL_RANK="0")
-    started, _ = train_and_prove(order, folder, join_group(claim_device(), None))
+    started, job = train(staged(order, folder).assignment, join_group(claim_device(), None))
+    make_and_prove(job)
     if started.plan.attention != "padded":
         return "Trains, sharing prefixes", ""
     return "Trains on padded batches", "".join(each.partition(": ")[2] for each in started.warnings if "padded" in each)

@@ -158,3 +158,16 @@ def test_kubectl_finds_the_plugin_and_completes_its_commands_and_jobs(tenant, cl
     assert "intents" in kubectl("lorakeet", "list", "-n", tenant.namespace)
     assert kubectl("__complete", "lorakeet", "su")[:2] == ["submit", "suspend"]
     assert kubectl("__complete", "lorakeet", "status", "-n", tenant.namespace, "in")[0] == "intents"
+
+
+def test_a_model_of_another_dtype_is_downloaded_from_its_own_folder(tenant, cli, in_s3, bucket):
+    run, result = f"{tenant.namespace}/tune/{RUN_ID}", TRAINED.result.but(adapter_uri=None, model_uri="model-float32")
+    files = {"w.safetensors": {"size": 7, "sha256": hashlib.sha256(b"weights").hexdigest()}}
+    bucket.put(f"{run}/run.json", json.dumps({"modelFiles": files, "result": result.to_json()}))
+    bucket.put(f"{run}/model-float32/w.safetensors", b"weights")
+    tenant.apply(**in_s3)
+    tenant.pass_preflight(CHECKED.but(pins=CHECKED.pins.but(output=bucket.uri)))
+    tenant.end(tenant.pods("train")[0], TRAINED.but(result=result))
+    tenant.status_when(phase="Succeeded")
+    cli("download", "tune")
+    assert Path("tune/w.safetensors").read_bytes() == b"weights"

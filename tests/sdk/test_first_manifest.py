@@ -31,7 +31,7 @@ def init(folder, name, content, *options):
             "sft",
             {"prompt": "text", "completion": "no: #1"},
         ),
-        ("2026.jsonl.gz", gzip.compress(b'{"question": "a", "answer": "b"}\n'), "sft", {}),
+        ("2026.jsonl.gz", gzip.compress(b'{"question": "a", "answer": "b"}\n', mtime=0), "sft", {}),
         ("pairs.jsonl", b'{"prompt": "a", "chosen": "b", "rejected": "c"}\n', "dpo", {}),
         ("手册.txt", b"Once upon a time\n", "pretrain", {}),
     ],

@@ -8,74 +8,16 @@ from peft import PeftModel
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
+from benchmarks.sweep.tiny import tiny_model as tiny_family
 from lorakeet.api.reasons import JobError
-from lorakeet_trainer.merging import merge
-from lorakeet_trainer.messages import Merge
-from lorakeet_trainer.pod.staging import stage
-from lorakeet_trainer.runs import identity
-from lorakeet_trainer.runs.folder import open_run_folder
-from lorakeet_trainer.runs.model_card import model_card
-from lorakeet_trainer.training.loading import load_base
-from lorakeet_trainer.training.methods import apply_method, trainable
+from lorakeet_trainer.training.methods import trainable
 from lorakeet_trainer.training.scorer import Scorer
 from lorakeet_trainer.training.untrained_tokens import untrained_token_warnings
-from lorakeet_trainer.training.weight_files import WeightFiles
-from tests.support.jobs import jsonl, local_spec, make_order
 from tests.support.models import CHATML, WITH_VISION, save_tiny_model, save_tiny_model_with_vision, tiny_tokenizer
 from tests.support.pods import checked, run_folder
+from tests.support.runs import Run, error_of
 
-IDS = torch.arange(5, 17)[None]
 pytestmark = pytest.mark.filterwarnings("error:Found missing adapter keys")
-
-
-class Run:
-    """Through preflight, with random values in place of training."""
-
-    def __init__(self, folder, base, answer="on", **changes):
-        folder.mkdir(exist_ok=True)
-        (folder / "rows.jsonl").write_text(jsonl([{"prompt": f"Fan {n}", "completion": answer} for n in range(4)]))
-        data = {"train": [{"uri": f"{folder}/rows.jsonl"}], "validation": None}
-        self.folder, self.first_order = folder, make_order(local_spec(folder, base, data=data, **changes))
-        self.order, _ = checked(self.first_order, folder)
-        staged = stage(self.order, open_run_folder(self.order, self.order.run_id), folder / "s", print, first_node=True)
-        self.record, self.assignment = staged.record, staged.assignment
-        spec, adapter = self.assignment.spec, self.assignment.others.get("adapter")
-        loaded = load_base(base, spec, self.order.plan, torch.device("cpu"))
-        self.model = apply_method(loaded, spec, adapter, naming=self.assignment.naming).eval()
-        self.files = WeightFiles(self.model, self.assignment)
-
-    @property
-    def released_id(self):
-        return identity.run_id(self.order.spec, self.order.pins.model, self.order.pins.data)
-
-    def checkpoint(self):
-        torch.manual_seed(0)
-        weights = {name: each.data.add_(0.1 * torch.randn_like(each)) for name, each in trainable(self.model).items()}
-        (folder := self.folder / "checkpoint").mkdir()
-        self.files.write(weights, folder)
-        return folder
-
-    def whole_model(self, checkpoint):
-        given = {name: getattr(self.assignment, name) for name in ("spec", "plan", "model", "naming")}
-        merge(Merge(**given, checkpoint=checkpoint, target=self.folder / "whole", failure=self.folder))
-        return self.folder / "whole"
-
-    def load_as_the_card_says(self, adapter):
-        card = model_card(self.record, "", json.loads((adapter / "adapter_config.json").read_text()))
-        code = card.split("## Load\n")[1].split("## Serve")[0].replace("\n    ", "\n")
-        for path in (run_folder(self.order) / "prepared/tokenizer").iterdir():
-            (adapter / path.name).write_bytes(path.read_bytes())
-        exec(
-            code.replace("path/to/base", str(self.assignment.model)).replace("path/to/adapter", str(adapter)),
-            names := {},
-        )
-        return names["model"]
-
-
-def error_of(model, expected):
-    with torch.no_grad():
-        theirs, ours = (each(input_ids=IDS).logits.float() for each in (model, expected))
-    return (theirs - ours).norm() / ours.norm()
 
 
 def with_extra_tensor(base):
@@ -226,4 +168,12 @@ def test_a_token_that_a_frozen_head_cannot_produce_is_named(tmp_path, saved, war
     scorer = Scorer(run.model, torch.float32)
     scorer.head.weight.data[len(tokenizer) - 2] = 1.001 * scorer.head.weight.data[len(tokenizer) - 3]
     warnings = untrained_token_warnings(scorer, run.assignment.added_tokens)
-    assert ["hold <tool_call>, which" in each and "[lm_head]" in each for each in warnings] == [True] * warned
+    assert ["hold <tool_call>, which" in each and "model.addTokens" in each for each in warnings] == [True] * warned
+
+
+@pytest.mark.parametrize(("family", "cause"), [("bert", "is_decoder: false"), ("xlnet", "attn_type: bi")])
+def test_a_model_that_sees_later_tokens_is_refused(tmp_path, family, cause):
+    for part in (tiny_family(family), tiny_tokenizer()):
+        part.save_pretrained(tmp_path / "base")
+    with pytest.raises(JobError, match=f"is no causal language model: its config.json has {cause}"):
+        Run(tmp_path, tmp_path / "base")

@@ -236,7 +236,7 @@ def test_a_text_file_is_one_document(tmp_path, text):
         (b"\xd0\xcf\x11\xe0", "old Excel"),
         (b"PK\x03\x04 and nothing", "damaged workbook"),
         (b"PAR1 and nothing", "damaged Parquet"),
-        (gzip.compress(b"prompt,completion\n" * 99)[:-12], "damaged gzip"),
+        (gzip.compress(b"prompt,completion\n" * 99, mtime=0)[:-12], "damaged gzip"),
         (b'prompt,completion\na,"open\nb,c\n', "quote at line 2"),
         (b"prompt,completion\na, with a comma,b\n", "more cells"),
         (b"prompt,completion,prompt\na,b,c\n", "two columns named 'prompt'"),

@@ -33,8 +33,9 @@ def add_tokens(spec: Spec, model: Any, tokenizer: Any, stops: list[str], adapter
 
 
 def _add(tokenizer: Any, texts: list[str]) -> dict[str, int]:
+    """Only ChatML's markers are special, since a server leaves special tokens out of its answers."""
     new = [each for each in texts if each not in tokenizer.get_added_vocab()]
-    tokenizer.add_tokens([AddedToken(each, special=True, normalized=False) for each in new])
+    tokenizer.add_tokens([AddedToken(each, special=each in (_START, _END), normalized=False) for each in new])
     return {each: tokenizer.convert_tokens_to_ids(each) for each in texts}
 
 

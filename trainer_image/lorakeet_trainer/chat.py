@@ -100,10 +100,8 @@ def _load(folder: Path, base: str | None, record: Json) -> tuple[Any, list[_Spea
 
     try:
         # A checkpoint in its run folder has none of its own.
-        places = [
-            folder,
-            *(folder.parent.parent / each for each in (ADAPTER, MODEL, f"{PREPARED}/{TOKENIZER}") if record),
-        ]
+        in_run = [ADAPTER, record.get("result", {}).get("modelUri", MODEL), f"{PREPARED}/{TOKENIZER}"]
+        places = [folder, *(folder.parent.parent / each for each in in_run if record)]
         trained = next((each for each in places if (each / "tokenizer_config.json").exists()), None)
         if trained is None:
             print("It has no tokenizer, so the base's chat template is used.", file=sys.stderr)

@@ -79,7 +79,7 @@ class Model(Strict):
     chat_template: NewRun[ChatTemplate] = ChatTemplate()
     """How a conversation becomes text. Left out: the adapter's, the model's, or a plain one."""
     add_tokens: NewRun[Annotated[list[Name], Field(min_length=1, max_length=1024)] | None] = None
-    """Special tokens, new or the tokenizer's own. They count as tokens where the data spells them, and their rows of
+    """Tokens, new or the tokenizer's own. They count as tokens where the data spells them, and their rows of
     the embeddings and the head train."""
     trust_remote_code: NewRun[bool] = False
     """Run Python files that come with the model. On a cluster, the class must allow it."""

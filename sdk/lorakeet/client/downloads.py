@@ -13,7 +13,7 @@ from lorakeet.api.uris import parse_uri
 from lorakeet.client.claims import reading_claim
 from lorakeet.client.places import open_bucket
 from lorakeet.kube import Kube
-from lorakeet.storage.layout import ADAPTER, MARKER, MODEL, PREPARED, RECORD, REPORT, TOKENIZER
+from lorakeet.storage.layout import ADAPTER, MARKER, PREPARED, RECORD, REPORT, TOKENIZER
 from lorakeet.storage.store import FileDigest, digest_file
 
 Fetch = Callable[[str, Path], Path]
@@ -62,7 +62,8 @@ def _tokenizer_files(record: Path, step: int | None) -> list[str]:
     """A checkpoint has none of its own, and a run may have been trained with another template than its base's."""
     run = json.loads(record.read_bytes()) if step is not None else {}
     names = [Path(name).name for name in run.get("prepared", {}) if name.startswith(f"{TOKENIZER}/")]
-    place = ADAPTER if "adapterFiles" in run else MODEL if "modelFiles" in run else f"{PREPARED}/{TOKENIZER}"
+    model = run.get("result", {}).get("modelUri")
+    place = ADAPTER if "adapterFiles" in run else model or f"{PREPARED}/{TOKENIZER}"
     return [f"{place}/{name}" for name in names]
 
 
@@ -74,7 +75,8 @@ def download(kube: Kube, job: FineTuneJob, target: Path, step: int | None, *, wh
     with _reading(kube, job) as fetch, tempfile.TemporaryDirectory(prefix=".lorakeet-", dir=target.parent) as scratch:
         draft = Path(scratch)
         record = fetch(RECORD, draft)
-        listing, field = (record, f"{place}Files") if step is None else (fetch(f"{place}/{MARKER}", draft), "files")
+        field = "files" if step is not None else "adapterFiles" if place == ADAPTER else "modelFiles"
+        listing = record if step is None else fetch(f"{place}/{MARKER}", draft)
         files = _listed(listing, field, uri)
         if target.exists() and (not target.is_dir() or any(target.iterdir())):
             if all((target / each).is_file() and digest_file(target / each) == file for each, file in files.items()):
