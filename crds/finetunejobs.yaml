@@ -202,8 +202,8 @@ spec:
                     maxItems: 1024
                     minItems: 1
                     type: array
-                    description: Special tokens, new or the tokenizer's own. They count as tokens where the data
-                      spells them, and their rows of the embeddings and the head train.
+                    description: Tokens, new or the tokenizer's own. They count as tokens where the data spells
+                      them, and their rows of the embeddings and the head train.
                   trustRemoteCode:
                     description: 'Run Python files that come with the model. On a cluster, the class must allow
                       it. Left out: false.'

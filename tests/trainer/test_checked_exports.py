@@ -25,7 +25,8 @@ SHARING += ["glm4_moe", "mistral3", "deepseek_v3", "stablelm"]
 FAMILIES = [*SHARING, "bloom", "laguna"]
 TOKENS = {"model": {"addTokens": ["light on", "fan", "{"]}}
 EXPERTS = {"method": {"lora": {"targetParameters": ["experts.gate_up_proj", "experts.down_proj"]}}}
-FULL, FREEZE = ({"method": {"type": name, "lora": None}, "output": {"merge": None}} for name in ("full", "freeze"))
+FULL = {"method": {"type": "full", "lora": None}, "output": {"merge": None}}
+FREEZE = FULL | {"method": {"type": "freeze", "lora": None, "freeze": {"lastLayers": 1}}}
 STAGE_3 = {"runtime": {"zeroStage": 3}, "resources": {"processesPerNode": 2}}
 ONE_RANK = {
     "lora": ("qwen3", {}),
@@ -47,7 +48,7 @@ TWO_RANKS = {
     "tied tokens": ("llama", TOKENS | STAGE_3),
     "untied tokens": ("qwen3", TOKENS | STAGE_3),
     "full, tokens": ("llama", TOKENS | STAGE_3 | FULL),
-    "freeze, tokens": ("qwen3", TOKENS | STAGE_3 | merged(FREEZE, {"method": {"freeze": {"lastLayers": 1}}})),
+    "freeze, tokens": ("qwen3", TOKENS | STAGE_3 | FREEZE),
     "sharded experts": ("qwen3_5_moe_text", EXPERTS | STAGE_3),
 }
 
