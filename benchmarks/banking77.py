@@ -1,6 +1,7 @@
 """Runs examples/banking77, and prints the exact match on the test rows before and after, and the time.
 
 python -m benchmarks.banking77 FOLDER   # with BANKING77's train.csv and test.csv
+python -m benchmarks.banking77 FOLDER --spec JSON   # with these changes to the example
 """
 
 import argparse
@@ -13,16 +14,22 @@ import tempfile
 import time
 from pathlib import Path
 
+import yaml
+
 from benchmarks.measure import ENVIRONMENT
+from tests.support.jobs import merged
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
-    data = parser.parse_args().data
+    parser.add_argument("--spec", default="{}", help="changes to the job's spec, as JSON")
+    arguments = parser.parse_args()
+    job = yaml.safe_load((Path(__file__).parents[1] / "examples/banking77/job.yaml").read_text())
     with tempfile.TemporaryDirectory(prefix="banking77-") as folder:
-        for path in (data / "train.csv", data / "test.csv", Path(__file__).parents[1] / "examples/banking77/job.yaml"):
-            shutil.copy(path, folder)
+        for name in ("train.csv", "test.csv"):
+            shutil.copy(arguments.data / name, folder)
+        Path(folder, "job.yaml").write_text(json.dumps(merged(job, {"spec": json.loads(arguments.spec)})))
         started = time.perf_counter()
         command = [sys.executable, "-m", "lorakeet", "run", f"{folder}/job.yaml", "--output", folder, "-o", "json"]
         run = subprocess.run(command, stdout=subprocess.PIPE, env=os.environ | ENVIRONMENT, check=True)

@@ -1,6 +1,7 @@
 """Seconds and memory for a training step, against TRL on the same rows, adapter, precision and hardware.
 
 python -m benchmarks.training DATA [--workload NAME] [--peer NAME] [--steps 5] [--device cuda]
+                              [--model URI] [--experts]
 
 DATA holds gsm8k/test.jsonl, banking77/train.csv, and for DPO orca-pairs/pairs.jsonl.
 A peer is `default`, or TRL with no checkpointing
@@ -53,7 +54,7 @@ def matmul_peak(device: str) -> float:
 
 def useful_flops(assignment: Assignment, tokens: float, labels: float) -> float:
     """Two operations a weight in each pass, and a third pass for those that train. Attention is not counted."""
-    config, plan = AutoConfig.from_pretrained(assignment.model), assignment.plan
+    config, plan = AutoConfig.from_pretrained(assignment.model).get_text_config(), assignment.plan
     head = config.vocab_size * config.hidden_size
     body = plan.total_parameters - head * (1 if config.tie_word_embeddings else 2)
     return tokens * (4 * body + 2 * plan.trainable_parameters) + labels * 4 * head
@@ -81,6 +82,8 @@ def report(workload: str, assignment: Assignment, rows: list[dict], ours: Conten
             f"{first['loss']:12.5f}{last['loss']:11.5f}"
             f"{seconds / mean(ours, 'seconds'):7.2f}x{last['peak'] / ours.steps[-1]['peak']:7.2f}x"
         )
+    if assignment.plan.experts:  # A token uses only some of the weights.
+        return
     rate = (
         useful_flops(assignment, mean(ours, "tokens"), labels) * (1.5 if workload == DPO else 1) / mean(ours, "seconds")
     )

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 
+from benchmarks.contest.hybrid import HYBRID, save_hybrid
 from benchmarks.contest.turns import Contender
 from lorakeet_trainer.cores import usable_cores
 from lorakeet_trainer.data.tokens import TokenSet
@@ -19,18 +20,21 @@ from tests.support.jobs import jsonl, make_order, merged
 from tests.support.pods import checked
 from tests.support.services import free_port
 
+EXPERTS = ["experts.gate_up_proj", "experts.down_proj"]
+
 
 def add_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help=f"a URI, or {HYBRID}")
+    parser.add_argument("--experts", action="store_true", help="also put a LoRA on the routed experts")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
 
 
 def prepare(arguments: argparse.Namespace, rows: list[dict], changes: dict, folder: Path) -> Assignment:
     (folder / "rows.jsonl").write_text(jsonl(rows))
     spec = {
-        "model": {"uri": arguments.model},
+        "model": {"uri": save_hybrid(folder / "base") if arguments.model == HYBRID else arguments.model},
         "data": {"train": [{"uri": f"{folder}/rows.jsonl"}], "validationFraction": 0},
-        "method": {"lora": {"rank": 16}},
+        "method": {"lora": {"rank": 16, "targetParameters": EXPERTS if arguments.experts else None}},
         "training": {"epochs": 1, "globalBatchSize": 16, "schedule": "constant", "warmupRatio": 0},
         "output": {"uri": str(folder)},
         "resources": {"gpusPerNode": int(arguments.device == "cuda")},
@@ -72,7 +76,8 @@ def start_trl(peer: str, assignment: Assignment, rows: Path) -> Contender:
     spec, device, name = assignment.spec, assignment.plan.device, f"TRL {peer}"
     peer, _, tuned = peer.partition("+")
     environment = {"OMP_NUM_THREADS": str(usable_cores())} | (CPU_ALLOCATOR if tuned else {})
-    config, loading, size = {"learning_rate": spec.training.learning_rate}, {}, min(8, spec.training.global_batch_size)
+    config = {"learning_rate": spec.training.learning_rate, "router_aux_loss_coef": 0.0}  # The routers are frozen.
+    loading, size = {}, min(8, spec.training.global_batch_size)
     if peer != "default":
         layout, size = peer.split("-")[0], int(peer.split("-")[1])
         config |= {
@@ -92,5 +97,9 @@ def start_trl(peer: str, assignment: Assignment, rows: Path) -> Contender:
         "loading": loading,
         "rank": spec.method.lora.rank,
         "alpha": spec.method.lora.alpha,
+        "targets": {
+            "target_modules": assignment.naming.target_modules,
+            "target_parameters": spec.method.lora.target_parameters,
+        },
     }
     return Contender(name, "benchmarks.contest.trl_side", settings, environment)

@@ -22,9 +22,7 @@ def main() -> None:
     )
     base.get_input_embeddings().register_forward_pre_hook(lambda _, ids: computed.append(ids[0].numel()))
     torch.manual_seed(0)
-    lora = LoraConfig(
-        task_type="CAUSAL_LM", r=settings["rank"], lora_alpha=settings["alpha"], target_modules="all-linear"
-    )
+    lora = LoraConfig(task_type="CAUSAL_LM", r=settings["rank"], lora_alpha=settings["alpha"], **settings["targets"])
     model = get_peft_model(base, lora)
 
     class Pace(TrainerCallback):

@@ -28,6 +28,7 @@ _BY_TYPE = {
     "chameleon": _IMAGES,
     "codegen": {"rotary_dim": 8},
     "deepseek_ocr2_text": {"mlp_layer_types": ["dense", "sparse", "sparse"]},
+    "dory": {"n_input_layers": 1, "n_recurrent_layers": None, "n_output_layers": 1},
     "dots1": {"n_shared_experts": 1},
     "emu3": _IMAGES,
     "ernie4_5_vl_moe_text": _SECTIONS | {"moe_intermediate_size": [16, 16]},

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from transformers import AutoModelForCausalLM
 from benchmarks.sweep.tiny import tiny_model as tiny_family
 from lorakeet.api.reasons import JobError, Reason
 from lorakeet_trainer import proof
+from lorakeet_trainer.disk_offload import weights_in_files
 from lorakeet_trainer.exporting import make_and_prove
 from lorakeet_trainer.merging import merge
 from tests.support.jobs import jsonl, local_spec, make_order, merged, run_cli
@@ -161,8 +163,10 @@ def test_a_whole_model_that_lacks_a_weight_fails(jobs, tmp_path):
 @pytest.mark.parametrize("case", ["lora", "tokens", "experts", "sharded experts", "reward"])
 def test_a_model_that_does_not_fit_is_checked_from_disk(jobs, monkeypatch, case):
     make_and_prove(job := jobs[case])
-    monkeypatch.setattr(proof, "_memory", lambda _: {"cpu": 100_000})
-    assert "disk" in proof._load(job, job.target, "none", str(job.target / "offload")).hf_device_map.values()
+    monkeypatch.setattr(proof, "_fits", lambda _: False)
+    model = proof._export(job, job.target.parent, whole=False)
+    model(input_ids=torch.tensor([[1, 2]]))
+    assert not any(each.numel() for name, each in model.named_parameters() if ".layers." in name)
     assert max(proof.prove(job, whole=False), proof.prove(job, whole=True)) < 1e-3
 
 
@@ -174,3 +178,13 @@ def test_another_dtype_is_exported_beside_the_first_with_no_training(tmp_path, t
     assert (second["runId"], second["checkpoints"]) == (first["runId"], first["checkpoints"])
     files = [load_file(f"{each['result']['modelUri']}/model.safetensors") for each in (first, second)]
     assert [each["model.norm.weight"].dtype for each in files] == [torch.bfloat16, torch.float32]
+
+
+def test_only_weights_that_loading_converts_take_more_disk(tmp_path):
+    base, maps = save_tiny_model(tmp_path / "base", "qwen3_5_moe_text"), Path("/proc/self/maps")
+    with weights_in_files(tmp_path):
+        model = AutoModelForCausalLM.from_pretrained(base, device_map="cpu")
+    files = [line.split() for line in maps.read_text().splitlines() if str(tmp_path) in line]
+    for name, weight in model.named_parameters():
+        (path,) = (each[-1] for each in files if weight.data_ptr() in range(*(int(n, 16) for n in each[0].split("-"))))
+        assert path.endswith("model.safetensors") != (".experts." in name), name

@@ -2,6 +2,7 @@
 
 import tempfile
 import warnings
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch import Tensor
 from transformers import AutoConfig, AutoModelForSequenceClassification
 
 from lorakeet.api.reasons import JobError, Reason
+from lorakeet_trainer.disk_offload import move_layer_by_layer, weights_in_files
 from lorakeet_trainer.endings import trouble_of
 from lorakeet_trainer.messages import Merge
 from lorakeet_trainer.runs.measurements import Measurements
@@ -18,19 +20,17 @@ from lorakeet_trainer.training.classes import auto_class
 from lorakeet_trainer.training.loading import DTYPES
 from lorakeet_trainer.training.quantising import quantise_weights_only, quantization_options
 
-_HOST_BYTES = 1 << 30
+
+def _fits(job: Merge) -> bool:
+    """Only ZeRO-3 trains a model that one node's GPUs cannot hold."""
+    if job.plan.device != "cuda" or job.plan.zero_stage < 3:
+        return True
+    free = sum(torch.cuda.mem_get_info(each)[0] for each in range(torch.cuda.device_count()))
+    return job.plan.total_parameters * DTYPES[job.plan.precision].itemsize < 0.7 * free
 
 
-def _memory(device: str) -> dict[int | str, int] | None:
-    """What the GPUs cannot hold stays on disk: accelerate would count the node's memory, and not the pod's."""
-    if device != "cuda":
-        return None
-    free: dict[int | str, int] = {each: torch.cuda.mem_get_info(each)[0] for each in range(torch.cuda.device_count())}
-    return {each: int(0.9 * size) for each, size in free.items()} | {"cpu": _HOST_BYTES}
-
-
-def _load(job: Merge, folder: Path, quantization: str, offload: str) -> Any:
-    trust, dtype, memory = job.spec.model.trust_remote_code, DTYPES[job.plan.precision], _memory(job.plan.device)
+def _load(job: Merge, folder: Path, quantization: str, device_map: str) -> Any:
+    trust, dtype = job.spec.model.trust_remote_code, DTYPES[job.plan.precision]
     config, stock = AutoConfig.from_pretrained(folder, trust_remote_code=trust), auto_class(job.naming.auto_class)
     if job.spec.objective.type == "reward":
         config.num_labels, stock = 1, AutoModelForSequenceClassification
@@ -41,7 +41,7 @@ def _load(job: Merge, folder: Path, quantization: str, offload: str) -> Any:
         config=config,
         dtype=dtype,
         **quantization_options(config, quantization, dtype),
-        **{"device_map": "auto", "max_memory": memory, "offload_folder": offload} if memory else {"device_map": "cpu"},
+        device_map=device_map,
         attn_implementation="eager" if capped else None,
         trust_remote_code=trust,
         use_kernels=False,
@@ -53,14 +53,21 @@ def _load(job: Merge, folder: Path, quantization: str, offload: str) -> Any:
     return model
 
 
-def _with_adapter(job: Merge, offload: str) -> Any:
-    base = _load(job, job.model, job.spec.model.quantization, offload)
-    if job.trained_tokens.size:
-        base.resize_token_embeddings(job.trained_tokens.size, mean_resizing=False)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", "Found missing adapter keys")
-        memory = _memory(job.plan.device)
-        return PeftModel.from_pretrained(base, job.checkpoint, max_memory=memory, offload_folder=offload)
+def _export(job: Merge, offload: Path, *, whole: bool) -> Any:
+    fits, device = _fits(job), job.plan.device
+    device_map = "balanced" if fits and device == "cuda" else "cpu"
+    folder, quantization = (job.target, "none") if whole else (job.model, job.spec.model.quantization)
+    with nullcontext() if fits else weights_in_files(offload):
+        model = base = _load(job, folder, quantization, device_map)
+    if not whole:
+        if job.trained_tokens.size:
+            base.resize_token_embeddings(job.trained_tokens.size, mean_resizing=False)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", "Found missing adapter keys")
+            model = PeftModel.from_pretrained(base, job.checkpoint, torch_device="cpu")
+    if not fits:
+        move_layer_by_layer(base, device)
+    return model.eval()
 
 
 @torch.no_grad()
@@ -91,8 +98,8 @@ def prove(job: Merge, *, whole: bool) -> float:
     kept = "The checkpoints are kept."
     try:
         with tempfile.TemporaryDirectory(dir=job.failure.parent) as offload:
-            model = _load(job, job.target, "none", offload) if whole else _with_adapter(job, offload)
-            errors = torch.cat([_scores(model.eval(), job, row.ids) - torch.tensor(row.scores) for row in rows])
+            model = _export(job, Path(offload), whole=whole)
+            errors = torch.cat([_scores(model, job, row.ids) - torch.tensor(row.scores) for row in rows])
     except Exception as error:  # Whatever stops it here would stop a user too.
         if trouble_of(error):
             raise

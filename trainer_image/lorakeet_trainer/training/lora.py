@@ -1,6 +1,8 @@
 """A new LoRA adapter or an existing one, with every name checked: PEFT passes over those that match nothing."""
 
+import copy
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +10,7 @@ import torch
 from peft import LoraConfig, PeftConfig, get_peft_model, get_peft_model_state_dict
 from peft.tuners.lora import LoraLayer
 from peft.tuners.tuners_utils import _check_lora_target_modules_mamba
+from torch.nn import Parameter
 from transformers.pytorch_utils import Conv1D
 
 from lorakeet.api.reasons import JobError, Reason
@@ -40,6 +43,18 @@ def _peft_adapts(model: Any, name: str) -> bool:
     return True
 
 
+def _maps_each_token(layer: Any) -> bool:
+    """DeepSeek-V4 has a subclass of Linear that is block-diagonal, and a LoRA's output would not fit it."""
+    if not (isinstance(layer, torch.nn.Linear) and type(layer).__module__.startswith("transformers.models.")):
+        return True
+    stand_in, empty = copy.copy(layer), partial(torch.empty, device="meta")
+    stand_in._parameters = {"weight": Parameter(empty(layer.out_features, layer.in_features)), "bias": None}
+    try:
+        return bool(stand_in.forward(empty(1, 1, layer.in_features)).shape == (1, 1, layer.out_features))
+    except RuntimeError:
+        return False
+
+
 def chosen_modules(model: Any, spec: Spec) -> tuple[list[str], list[str]]:
     """The names of those that get a LoRA, and of those that train whole."""
     lora, layers = spec.method.lora, linear_layers(model)
@@ -48,6 +63,7 @@ def chosen_modules(model: Any, spec: Spec) -> tuple[list[str], list[str]]:
     if spec.model.quantization != "none" and set(saved) & layers.keys():
         raise JobError(Reason.INVALID_SPEC, "method.lora.modulesToSave names a layer that is quantised. Remove it.")
     layers = {name: layer for name, layer in layers.items() if name not in saved and _peft_adapts(model, name)}
+    layers = {name: layer for name, layer in layers.items() if _maps_each_token(layer)}
     hint = " The head and the embeddings go under modulesToSave."
     chosen = _select("targetModules", lora.target_modules, layers, hint) if lora.target_modules else list(layers)
     if lora.target_parameters:

@@ -28,7 +28,7 @@ def output_head(model: Any) -> Any:
 def decoder_of(model: Any) -> Any:
     """Some families have a head that is named decoder."""
     decoder = model.get_decoder()
-    return model.base_model if decoder is output_head(model) else decoder
+    return model.base_model if decoder is model.get_output_embeddings() else decoder
 
 
 def _towers(decoder: nn.Module) -> set[nn.Module]:
