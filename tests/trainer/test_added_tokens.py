@@ -9,9 +9,11 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from lorakeet.api.reasons import JobError
 from lorakeet_trainer.data.tokens import Sequence, TokenSet
+from lorakeet_trainer.runs import identity
 from lorakeet_trainer.training.batches import flatten
 from lorakeet_trainer.training.scorer import Scorer
 from tests.support import models
+from tests.support.jobs import local_spec, make_order
 from tests.support.models import save_tiny_model, tiny_tokenizer
 from tests.support.pods import run_folder
 from tests.support.runs import Run, error_of
@@ -131,3 +133,21 @@ def test_chatml_teaches_a_base_its_markers_and_the_export_stops_on_them(tmp_path
 def test_chatml_adds_nothing_to_a_model_that_speaks_it(tmp_path, tiny_model):
     run = Run(tmp_path, tiny_model, model={"chatTemplate": {"name": "chatml"}})
     assert not json.loads((run.checkpoint() / "adapter_config.json").read_text())["trainable_token_indices"]
+
+
+def test_a_token_keeps_its_id_behind_those_that_only_the_tokenizers_config_lists(tmp_path):
+    base = save_tiny_model(tmp_path / "base")
+    size, path = len(tiny_tokenizer()), base / "tokenizer_config.json"
+    listed = {str(size + n): {"content": f"<|audio{n}|>", "special": True} for n in range(2)}
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"added_tokens_decoder": listed}))
+    run = Run(tmp_path, base, model={"addTokens": ["<on>"]})
+    exported = AutoTokenizer.from_pretrained(run_folder(run.order) / "prepared/tokenizer")
+    assert run.record.trained_tokens.ids == {"<on>": size + 2}
+    assert exported.encode("<|audio0|><on>", add_special_tokens=False) == [size, size + 2]
+
+
+def test_chatml_by_name_is_another_run_than_its_text(tmp_path):
+    specs = [
+        local_spec(tmp_path, "a/b", model={"chatTemplate": each}) for each in ({"name": "chatml"}, {"inline": "x"})
+    ]
+    assert len({identity.run_id(make_order(each).spec, "model", "data") for each in specs}) == 2

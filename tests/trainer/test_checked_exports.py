@@ -16,7 +16,7 @@ from lorakeet_trainer.disk_offload import weights_in_files
 from lorakeet_trainer.exporting import make_and_prove
 from lorakeet_trainer.merging import merge
 from tests.support.jobs import jsonl, local_spec, make_order, merged, run_cli
-from tests.support.models import save_tiny_model, tiny_tokenizer
+from tests.support.models import save_tiny_model, save_tiny_model_with_vision, tiny_tokenizer
 from tests.support.pods import checked
 from tests.support.whole_job import staged, train_all
 
@@ -24,7 +24,7 @@ pytestmark = pytest.mark.long
 
 SHARING = ["qwen3_5", "qwen3_5_moe", "gemma4", "gpt_oss", "granitemoehybrid", "lfm2", "nemotron_h", "llama4"]
 SHARING += ["glm4_moe", "mistral3", "deepseek_v3", "stablelm"]
-FAMILIES = [*SHARING, "bloom", "laguna"]
+FAMILIES = [*SHARING, "bloom", "laguna", "xlstm", "deepseek_v4"]
 TOKENS = {"model": {"addTokens": ["light on", "fan", "{"]}}
 EXPERTS = {"method": {"lora": {"targetParameters": ["experts.gate_up_proj", "experts.down_proj"]}}}
 FULL = {"method": {"type": "full", "lora": None}, "output": {"merge": None}}
@@ -45,6 +45,9 @@ ONE_RANK = {
     "reward, tokens": ("qwen3", {"objective": {"type": "reward"}} | TOKENS),
     "dpo, tokens": ("llama", {"objective": {"type": "dpo"}} | TOKENS),
     "fp8": ("fp8", {}),
+    "reward, vision": ("qwen3_5", {"objective": {"type": "reward"}}),
+    "full reward, vision": ("qwen3_5", {"objective": {"type": "reward"}} | FULL),
+    "bf16, slow": ("qwen3", {"runtime": {"precision": "bf16"}, "training": {"learningRate": 1.5e-3}}),
 }
 TWO_RANKS = {
     "tied tokens": ("llama", TOKENS | STAGE_3),
@@ -88,9 +91,9 @@ def jobs(tmp_path_factory):
         for name, (family, changes) in cases.items():
             base = (folder := tmp_path_factory.mktemp("job")) / "base"
             size = {"vocab_size": len(tiny_tokenizer())} if "tokens" in name else {}
-            given[name] = assignment(
-                folder, save_as_fp8(base) if family == "fp8" else save_tiny_model(base, family, **size), changes
-            )
+            save = save_tiny_model_with_vision if "vision" in name else save_tiny_model
+            base = save_as_fp8(base) if family == "fp8" else save(base, family, **size)
+            given[name] = assignment(folder, base, changes)
         found |= {name: job for name, (_, job) in train_all(given, ranks).items()}
     return found
 
@@ -114,12 +117,12 @@ def change_by_training(job):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_family_trains_and_its_exports_pass(families, family):
     started, job = families[family]
-    assert (started.plan.attention == "padded") == (family == "bloom"), started.warnings
+    assert (started.plan.attention == "padded") == (family in ("bloom", "xlstm", "deepseek_v4")), started.warnings
     make_and_prove(job)
     assert proof.prove(job, whole=True) < 1e-4 < 2e-3 < change_by_training(job)
 
 
-@pytest.mark.parametrize("case", ONE_RANK | TWO_RANKS)
+@pytest.mark.parametrize("case", [each for each in ONE_RANK | TWO_RANKS if "slow" not in each])
 def test_a_method_trains_and_its_exports_pass(jobs, case):
     make_and_prove(job := jobs[case])
     assert proof.prove(job, whole=True) < change_by_training(job) / 5
@@ -146,6 +149,18 @@ def test_an_adapter_that_does_nothing_fails(jobs, tmp_path, case):
     assert caught.value.reason == Reason.EXPORT_MISMATCH
 
 
+def test_a_little_training_that_is_lost_fails_in_16_bits(jobs, tmp_path):
+    make_and_prove(job := jobs["bf16, slow"])
+    assert 0.02 < change_by_training(job) < 0.15
+    with pytest.raises(JobError, match="more like the model before training"):
+        make_and_prove(spoilt(job, tmp_path, lambda tensors: {name: 0 * each for name, each in tensors.items()}))
+
+
+def test_a_checkpoint_made_in_16_bits_passes_after_a_resume_in_32(jobs):
+    job = jobs["bf16"]
+    assert proof.prove(job.but(plan=job.plan.but(precision="fp32")), whole=False) > 2e-3
+
+
 def test_an_adapter_under_other_names_fails(jobs, tmp_path):
     job = spoilt(jobs["lora"], tmp_path, lambda old: {key.replace("layers.1", "blocks.1"): old[key] for key in old})
     with pytest.raises(JobError, match=r"does not load and run with AutoModelForCausalLM: .*missing adapter keys"):
@@ -163,7 +178,7 @@ def test_a_whole_model_that_lacks_a_weight_fails(jobs, tmp_path):
 @pytest.mark.parametrize("case", ["lora", "tokens", "experts", "sharded experts", "reward"])
 def test_a_model_that_does_not_fit_is_checked_from_disk(jobs, monkeypatch, case):
     make_and_prove(job := jobs[case])
-    monkeypatch.setattr(proof, "_fits", lambda _: False)
+    monkeypatch.setattr(proof, "_fits", lambda *_, **__: False)
     model = proof._export(job, job.target.parent, whole=False)
     model(input_ids=torch.tensor([[1, 2]]))
     assert not any(each.numel() for name, each in model.named_parameters() if ".layers." in name)

@@ -10,9 +10,12 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from benchmarks.sweep.tiny import tiny_model as tiny_family
 from lorakeet.api.reasons import JobError
+from lorakeet_trainer.runs.record import Naming
+from lorakeet_trainer.training.assembly import _older_names
 from lorakeet_trainer.training.methods import trainable
 from lorakeet_trainer.training.scorer import Scorer
 from lorakeet_trainer.training.untrained_tokens import untrained_token_warnings
+from tests.support.jobs import local_spec, make_order
 from tests.support.models import CHATML, WITH_VISION, save_tiny_model, save_tiny_model_with_vision, tiny_tokenizer
 from tests.support.pods import checked, run_folder
 from tests.support.runs import Run, error_of
@@ -177,3 +180,16 @@ def test_a_model_that_sees_later_tokens_is_refused(tmp_path, family, cause):
         part.save_pretrained(tmp_path / "base")
     with pytest.raises(JobError, match=f"is no causal language model: its config.json has {cause}"):
         Run(tmp_path, tmp_path / "base")
+
+
+def test_a_released_run_that_goes_on_is_warned_of_its_names(tmp_path, qwen):
+    assignment = Run(tmp_path, qwen).assignment
+    assert _older_names(assignment) == []
+    assert "Qwen3_5ForConditionalGeneration" in _older_names(assignment.but(naming=Naming()))[0]
+
+
+def test_a_reward_model_with_no_classifier_for_its_checkpoint_is_not_merged(tmp_path):
+    base = save_tiny_model_with_vision(tmp_path / "base", "llama4")
+    spec = local_spec(tmp_path, base, objective={"type": "reward"}, output={"merge": True})
+    with pytest.raises(JobError, match="no sequence classifier that fits"):
+        checked(make_order(spec), tmp_path)

@@ -11,19 +11,27 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
+from benchmarks.sweep.tiny import tiny_model as tiny_family
 from lorakeet.api.plan import Plan
 from lorakeet.api.spec import Spec
 from lorakeet_trainer.messages import Assignment
 from lorakeet_trainer.runs.identity import resolve
 from lorakeet_trainer.training.attention.pieces import Layout
 from lorakeet_trainer.training.batches import flatten
-from lorakeet_trainer.training.prefix_tree import grow
+from lorakeet_trainer.training.fused.fitting import fuse
+from lorakeet_trainer.training.methods import trainable
+from lorakeet_trainer.training.objectives.pairs import scored_at_end
+from lorakeet_trainer.training.prefix_tree import LONG, grow, needed
 from lorakeet_trainer.training.recurrent import schedule
 from lorakeet_trainer.training.recurrent.tree import convolve_tree, scan_tree
+from lorakeet_trainer.training.router_loss import RouterLoss, trained_routers
+from lorakeet_trainer.training.scorer import Scorer
+from lorakeet_trainer.training.structure import mixtures
 from tests.support.gradient_rank import RATE, STEPS
-from tests.support.models import save_tiny_model
+from tests.support.models import save_tiny_model, tiny_config
 from tests.support.ranks import ROWS, start_ranks, write_rows
 from tests.support.reference import padded_loss
+from tests.support.runs import Run
 from tests.support.steps import CPU, assert_plain_step, probed, tuned
 from tests.support.trees import random_tree
 
@@ -109,6 +117,48 @@ def plain_router_loss(model, rows):
         logits = model(input_ids=torch.tensor([ids[:-1]]), output_router_logits=True).router_logits
         total += sum(mask) * sum(load_balancing_loss_func((each,), 4, 2) for each in logits) / len(logits)
     return total / sum(sum(mask) for _, mask in rows)
+
+
+@pytest.mark.parametrize("attention", ["sdpa", "padded"])
+def test_the_routers_loss_is_the_same_in_tiles(attention):
+    model = AutoModelForCausalLM.from_config(tiny_config("mixtral"))
+    rows, scorer, routers = random_tree(0), Scorer(model, torch.float32), RouterLoss(model, 1.0)
+    scorer.use(attention)
+    scorer.fusion = fuse(scorer.base, torch.float32, CPU.device, sharded=False)
+    found = []
+    for tile in (None, 8):
+        scorer.fusion.tile(tile)
+        with routers.recording():
+            scorer(batch := flatten(rows, CPU.device, attention))
+        loss = routers.take(batch, padded=attention == "padded")
+        found.append(torch.autograd.grad(loss, trained_routers(model)[0].router.weight)[0])
+    assert found[0].any()
+    torch.testing.assert_close(*found, rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize("architecture", ["qwen3_5_moe_text", "llama4_text", "deepseek_v3"])
+def test_a_lora_whose_rank_is_the_number_of_experts_is_no_router(architecture):
+    model = tuned(architecture, lora={"rank": 4}).get_base_model()
+    assert {(each.size, each.router.weight.requires_grad) for each in mixtures(model)} == {(4, False)}
+
+
+def test_a_shared_expert_as_wide_as_the_number_of_experts_is_adapted(tmp_path):
+    base = save_tiny_model(tmp_path / "base", "qwen3_5_moe_text", shared_expert_intermediate_size=4)
+    run = Run(tmp_path, base)
+    adapted = {name.split("mlp.")[1].split(".lora_")[0] for name in trainable(run.model) if "mlp." in name}
+    assert adapted == {f"shared_expert.{each}_proj" for each in ("gate", "up", "down")}
+    assert run.order.run_id != run.released_id
+
+
+def test_a_kernel_for_a_whole_mamba_layer_never_gets_the_tree(monkeypatch):
+    monkeypatch.setattr("transformers.models.mamba.modeling_mamba.mamba_inner_fn", lambda *_, **__: 1 / 0)
+    scorer, batch = Scorer(tiny_family("mamba"), torch.float32), flatten(random_tree(0), CPU.device)
+    scorer.use("sdpa")
+    torch.testing.assert_close(scorer.eval()(batch), scorer.train()(batch))
+
+
+def test_a_scored_row_at_longropes_threshold_is_short():
+    assert [bool(needed(scored_at_end([5] * length), 8)[0] & LONG) for length in (8, 9)] == [False, True]
 
 
 CASES = {

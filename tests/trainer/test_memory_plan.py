@@ -225,11 +225,9 @@ def test_a_gpu_pod_plans_cores_and_host_memory_for_its_ranks_and_their_state(lla
     assert plan.host_memory_bytes == 64 * GIB + 28 * plan.trainable_parameters
 
 
-def test_adapted_experts_are_planned_with_their_copies():
+def test_adapted_experts_are_planned_with_no_copies():
     config, spec = AutoConfig.for_model("qwen3_moe", num_hidden_layers=48), spec_of(**EXPERTS)  # Qwen3-30B-A3B
-    record = record_of(config, spec)
-    assert record.footprint.weight_copies == pytest.approx(128 * 3 * 768 * 2048, rel=0.05)
-    assert planned(record, 141, **EXPERTS)[0].checkpointed_layers > 10
+    assert record_of(config, spec).footprint.weight_copies < 0.05 * 128 * 3 * 768 * 2048
 
 
 def test_mxfp4_is_never_sharded_and_the_remedy_is_a_bf16_copy(llama):

@@ -77,7 +77,7 @@ def test_what_cannot_work_is_refused(tmp_path, tiny_model, changes, words):
 
 
 @pytest.mark.parametrize(
-    ("stored", "words"), [("gptq", "gptqmodel"), ("awq", "gptqmodel"), ("fp8", "cannot be trained")]
+    ("stored", "words"), [("gptq", "gptqmodel"), ("awq", "gptqmodel"), ("compressed-tensors", "cannot be trained")]
 )
 def test_a_base_that_is_stored_quantised_is_refused_with_the_reason(tmp_path, stored, words):
     with pytest.raises(JobError, match=words):

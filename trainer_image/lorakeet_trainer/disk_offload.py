@@ -25,7 +25,9 @@ def weights_in_files(folder: Path) -> Iterator[None]:
 
     def spill(_module: nn.Module, _name: str, weight: Tensor) -> None:
         if weight.is_cpu and weight.numel() and weight.untyped_storage().resizable():  # A mapped one is not.
-            mapped = torch.from_file(str(folder / str(next(numbers))), True, weight.numel(), dtype=weight.dtype)
+            with (folder / str(next(numbers))).open("wb") as file:
+                os.posix_fallocate(file.fileno(), 0, weight.nbytes)  # Or a full disk would be a SIGBUS.
+            mapped = torch.from_file(file.name, True, weight.numel(), dtype=weight.dtype)
             weight.data = mapped.view(weight.shape).copy_(weight.data)
 
     # Its threads would convert all weights before it takes the first.

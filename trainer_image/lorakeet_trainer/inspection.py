@@ -38,7 +38,7 @@ from lorakeet_trainer.training.methods import apply_method, count_parameters
 from lorakeet_trainer.training.positions import LongRope, scaled_from
 from lorakeet_trainer.training.quantising import check_quantisable, check_stored_format
 from lorakeet_trainer.training.router_loss import trained_routers
-from lorakeet_trainer.training.structure import base_of, mixtures, output_head, shortest_targets
+from lorakeet_trainer.training.structure import base_of, mixtures, once_taken_for_routers, output_head, shortest_targets
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Inspection:
     embeddings: int
     naming: Naming
     misnamed: bool
-    """Whether semantics 1 gave a result that the checkpoint's own class ignores, or adapted experts unasked."""
+    """Whether semantics 1 gave a result that the checkpoint's own class ignores, or adapted other layers than asked."""
     long_rope: int | None
     scaled_from: int | None
     experts: Experts | None
@@ -94,10 +94,10 @@ def inspect_model(
     config = model.config
     check_causal(model, spec.model.uri)
     warnings = check_stored_format(config, spec) + check_quantisable(model, spec)
-    needed, provable = model.num_parameters(), True
+    needed, provable, classifier = model.num_parameters(), True, None
     if spec.objective.type == "reward":
-        doubts = _check_classifier(spec, config, model)
-        warnings, provable = warnings + doubts, not doubts
+        if not (classifier := _stock_classifier(spec, folder, model)):
+            warnings, provable = warnings + _without_classifier(spec), False
         needed -= output_head(model).weight.numel()
     if stored_weights and stored_weights < needed and not hasattr(config, "quantization_config"):
         message = f"{spec.model.uri} holds {stored_weights:,} weights, and its config.json calls for {needed:,}."
@@ -108,7 +108,7 @@ def inspect_model(
     tokens = add_tokens(spec, model, tokenizer, _stops(folder, config.get_text_config(), tokenizer), adapter)
     vocabulary = read_vocabulary(spec, folder, config.get_text_config(), tokenizer, template)
     vocabulary = replace(vocabulary, in_data=tuple(tokens.in_data))
-    naming, misnamed = _naming(spec, folder, model, adapter)
+    naming, misnamed = _naming(spec, folder, model, classifier, adapter)
     embeddings, thresholds = (
         tokens.size or model.get_input_embeddings().num_embeddings,
         (LongRope(model).threshold, scaled_from(model)),
@@ -139,13 +139,14 @@ def _experts(model: Any) -> Experts | None:
     return None if not trains else "trained" if any(trains) else "frozen"
 
 
-def _naming(spec: Spec, folder: Path, model: Any, adapter: Path | None) -> tuple[Naming, bool]:
+def _naming(spec: Spec, folder: Path, model: Any, classifier: Any, adapter: Path | None) -> tuple[Naming, bool]:
     trust = spec.model.trust_remote_code
     config = AutoConfig.from_pretrained(folder, trust_remote_code=trust)
-    # A reward model is exported for the stock classifier.
     auto = training_class(config) if spec.objective.type == "reward" else own_class(config)
     own, naming = model, Naming(auto_class=auto.__name__)
-    if auto is not training_class(config):
+    if classifier and (prefixes := find_prefixes(model, classifier)):
+        own, naming = classifier, naming.but(prefixes=prefixes)
+    elif auto is not training_class(config):
         with init_empty_weights():
             own = auto.from_config(config, trust_remote_code=trust)
         naming = naming.but(prefixes=find_prefixes(model, own))
@@ -159,15 +160,25 @@ def _naming(spec: Spec, folder: Path, model: Any, adapter: Path | None) -> tuple
         return naming, bool(aliases)
     targets, whole = target_modules(chosen, model, own, naming), modules_to_save(saved, model, own, naming)
     unasked = bool(chosen) and not adapter and reaches_experts(model, shortest_targets(model, chosen))
-    return naming.but(target_modules=targets, modules_to_save=whole), own is not model or unasked or bool(aliases)
+    differs = own is not model or unasked or aliases or once_taken_for_routers(model) & set(chosen)
+    return naming.but(target_modules=targets, modules_to_save=whole), bool(differs)
 
 
-def _check_classifier(spec: Spec, config: Any, model: Any) -> list[str]:
-    """A reward model is trained within the causal model, and must fit the stock classifier."""
+def _stock_classifier(spec: Spec, folder: Path, model: Any) -> Any:
+    """A reward model is trained within the causal model, and exported for the checkpoint's classifier if that fits."""
+    trust = spec.model.trust_remote_code
     with suppress(ValueError), init_empty_weights():
-        stock = AutoModelForSequenceClassification.from_config(config, trust_remote_code=spec.model.trust_remote_code)
-        if dict(stock.named_parameters()).keys() - dict(model.named_parameters()).keys() == {"score.weight"}:
-            return []
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=trust)  # The model's may be only its text part.
+        stock = AutoModelForSequenceClassification.from_config(config, trust_remote_code=trust)
+        naming, theirs = Naming(prefixes=find_prefixes(model, stock)), dict(stock.named_parameters()).keys()
+        ours = {naming.own(name) for name, _ in model.named_parameters()}
+        inside = tuple(naming.prefixes.values()) or ("",)
+        if "score.weight" in theirs and not any(each.startswith(inside) for each in theirs - ours - {"score.weight"}):
+            return stock
+    return None
+
+
+def _without_classifier(spec: Spec) -> list[str]:
     problem = f"transformers has no sequence classifier that fits {spec.model.uri}"
     if spec.output.merge or spec.method.type != "lora":
         raise JobError(Reason.INVALID_MODEL, f"{problem}. Train a LoRA with no output.merge, or choose another model.")

@@ -23,7 +23,8 @@ def find_prefixes(model: Any, own: Any) -> dict[str, str]:
     def prefixes(of: Any) -> list[str]:
         names = {module: name for name, module in of.named_modules()}
         decoder = names[of.get_input_embeddings()].rpartition(".")[0]  # get_decoder() may stop a level above.
-        return [f"{names[output_head(of)]}.", decoder and f"{decoder}."]
+        heads = [] if hasattr(own, "score") else [f"{names[output_head(of)]}."]  # A classifier has none.
+        return [*heads, decoder and f"{decoder}."]
 
     return {old: new for old, new in zip(prefixes(model), prefixes(own), strict=True) if old != new}
 

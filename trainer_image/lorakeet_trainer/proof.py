@@ -1,5 +1,6 @@
 """Checks an export before its job succeeds: stock transformers and PEFT must give the trainer's own scores."""
 
+import math
 import tempfile
 import warnings
 from contextlib import nullcontext
@@ -15,22 +16,30 @@ from lorakeet.api.reasons import JobError, Reason
 from lorakeet_trainer.disk_offload import move_layer_by_layer, weights_in_files
 from lorakeet_trainer.endings import trouble_of
 from lorakeet_trainer.messages import Merge
-from lorakeet_trainer.runs.measurements import Measurements
+from lorakeet_trainer.runs.measurements import Measurement
 from lorakeet_trainer.training.classes import auto_class
 from lorakeet_trainer.training.loading import DTYPES
 from lorakeet_trainer.training.quantising import quantise_weights_only, quantization_options
 
+_LEAST_CHANGE = 0.02  # A smaller change by training can be lost in 16 bits' rounding.
 
-def _fits(job: Merge) -> bool:
-    """Only ZeRO-3 trains a model that one node's GPUs cannot hold."""
-    if job.plan.device != "cuda" or job.plan.zero_stage < 3:
+
+def _dtype(job: Merge, *, whole: bool) -> torch.dtype:
+    return getattr(torch, job.dtype) if whole and job.dtype else DTYPES[job.plan.precision]
+
+
+def _fits(job: Merge, *, whole: bool) -> bool:
+    dtype = _dtype(job, whole=whole)
+    grown = whole and (job.spec.is_quantised or dtype.itemsize > DTYPES[job.plan.precision].itemsize)
+    if job.plan.zero_stage < 3 and not grown:  # A rank has held it.
         return True
     free = sum(torch.cuda.mem_get_info(each)[0] for each in range(torch.cuda.device_count()))
-    return job.plan.total_parameters * DTYPES[job.plan.precision].itemsize < 0.7 * free
+    return job.plan.device == "cuda" and job.plan.total_parameters * dtype.itemsize < 0.7 * free
 
 
-def _load(job: Merge, folder: Path, quantization: str, device_map: str) -> Any:
-    trust, dtype = job.spec.model.trust_remote_code, DTYPES[job.plan.precision]
+def _load(job: Merge, device_map: str, *, whole: bool) -> Any:
+    trust, dtype = job.spec.model.trust_remote_code, _dtype(job, whole=whole)
+    folder, quantization = (job.target, "none") if whole else (job.model, job.spec.model.quantization)
     config, stock = AutoConfig.from_pretrained(folder, trust_remote_code=trust), auto_class(job.naming.auto_class)
     if job.spec.objective.type == "reward":
         config.num_labels, stock = 1, AutoModelForSequenceClassification
@@ -47,18 +56,17 @@ def _load(job: Merge, folder: Path, quantization: str, device_map: str) -> Any:
         use_kernels=False,
         output_loading_info=True,
     )
-    if folder != job.model and (missing := loading["missing_keys"]):
+    if whole and (missing := loading["missing_keys"]):
         raise ValueError(f"it lacks {len(missing)} weights, such as {min(missing)}")
     quantise_weights_only(model)
     return model
 
 
 def _export(job: Merge, offload: Path, *, whole: bool) -> Any:
-    fits, device = _fits(job), job.plan.device
+    fits, device = _fits(job, whole=whole), job.plan.device
     device_map = "balanced" if fits and device == "cuda" else "cpu"
-    folder, quantization = (job.target, "none") if whole else (job.model, job.spec.model.quantization)
     with nullcontext() if fits else weights_in_files(offload):
-        model = base = _load(job, folder, quantization, device_map)
+        model = base = _load(job, device_map, whole=whole)
     if not whole:
         if job.trained_tokens.size:
             base.resize_token_embeddings(job.trained_tokens.size, mean_resizing=False)
@@ -83,13 +91,22 @@ def _scores(model: Any, job: Merge, row: list[int]) -> Tensor:
     return (logits / temperature).log_softmax(dim=1).cpu().gather(1, ids.cpu()[0, 1:, None]).squeeze(1)
 
 
-def _tolerance(measured: Measurements, *, in_fp32: bool) -> float:
-    """For the mean error. In 16 bits, a result that has lost most of its training is still beyond it."""
-    if in_fp32:
-        return 2e-3
-    pairs = zip(measured.before.reference, measured.after.reference, strict=False)
-    changes = [abs(new - old) for one, other in pairs for old, new in zip(one.scores, other.scores, strict=False)]
-    return 0.15 + 0.25 * sum(changes) / max(1, len(changes))
+def _distance(scores: Tensor, measured: Measurement) -> float:
+    """The mean over tokens; NaN for a run whose first checkpoints have no reference."""
+    theirs = torch.tensor([each for row in measured.reference for each in row.scores])
+    return float((scores - theirs).abs().mean()) if theirs.shape == scores.shape else math.nan
+
+
+def _objection(scores: Tensor, job: Merge, *, in_fp32: bool) -> str | None:
+    before, after = job.measurements.before, job.measurements.after
+    change = _distance(torch.tensor([each for row in after.reference for each in row.scores]), before)
+    error, change = _distance(scores, after), 0.0 if math.isnan(change) else change
+    limit = 2e-3 if in_fp32 else 0.15 + 0.25 * change
+    if not error <= limit:
+        return f"scores a token {error:.3g} away from the trainer on average, and {limit:.3g} is allowed"
+    if change > _LEAST_CHANGE and 2 * _distance(scores, before) < error:
+        return "scores tokens more like the model before training than after it"
+    return None
 
 
 def prove(job: Merge, *, whole: bool) -> float:
@@ -99,17 +116,15 @@ def prove(job: Merge, *, whole: bool) -> float:
     try:
         with tempfile.TemporaryDirectory(dir=job.failure.parent) as offload:
             model = _export(job, Path(offload), whole=whole)
-            errors = torch.cat([_scores(model, job, row.ids) - torch.tensor(row.scores) for row in rows])
+            scores = torch.cat([_scores(model, job, row.ids) for row in rows])
     except Exception as error:  # Whatever stops it here would stop a user too.
         if trouble_of(error):
             raise
         message = f"{what} does not load and run with {job.naming.auto_class}: {str(error)[:400]}. {kept}"
         raise JobError(Reason.EXPORT_MISMATCH, message) from error
     rounded = whole and job.dtype != "float32"
-    found = float(errors.abs().mean())
-    limit = _tolerance(job.measurements, in_fp32=job.plan.precision == "fp32" and not rounded)
-    if not found <= limit:
-        problem = f"{what} scores a token {found:.3g} away from the trainer on average, and {limit:.3g} is allowed."
+    in_fp32 = job.plan.precision == job.measurements.after.precision == "fp32" and not rounded
+    if objection := _objection(scores, job, in_fp32=in_fp32):
         remedy = "Set output.dtype: float32." if rounded else "Try runtime.attention: padded, with a new runKey."
-        raise JobError(Reason.EXPORT_MISMATCH, f"{problem} {kept} {remedy}")
-    return found
+        raise JobError(Reason.EXPORT_MISMATCH, f"{what} {objection}. {kept} {remedy}")
+    return _distance(scores, job.measurements.after)

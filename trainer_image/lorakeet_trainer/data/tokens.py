@@ -26,6 +26,10 @@ class Sequence(NamedTuple):
     weights: NDArray[np.uint8]
 
 
+class ScoredSequence(Sequence):
+    """Its last id is no token, but only the place of the label at which a value is read."""
+
+
 def without_padding(ids: list[int], pad_id: int | None) -> list[int]:
     """transformers' classifiers score the last token that is not the config's pad token, even if that is also EOS."""
     return ids[: next((end for end in range(len(ids), 1, -1) if ids[end - 1] != pad_id), 1)]

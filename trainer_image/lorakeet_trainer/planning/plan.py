@@ -60,4 +60,6 @@ def _scratch_bytes(spec: Spec, record: RunRecord, *, cached: bool) -> int:
     checkpoint = record.parameters.trainable * 12  # The weights and Adam's two moments, in fp32.
     wide = spec.runtime.precision == "fp32" or spec.output.dtype == "float32"
     export = (4 if wide else 2) * record.parameters.total if wants_model(spec) else 0
+    if record.experts and (spec.resources.nodes > 1 or spec.runtime.offload):
+        export += 2 * record.parameters.total  # The export may be checked from disk, with its experts fused there.
     return model + export + tokens + _STAGED_CHECKPOINTS * checkpoint + _SPARE_BYTES

@@ -10,8 +10,9 @@ SEMANTICS = 2
 """Raise it when a wrong result is corrected. A run's id holds the last number that changed that run's result.
 
 2: answers under templates that think, print calls first or have no end of turn; adapters for checkpoints with a vision
-tower; experts that nobody targeted; an EOS that generation did not stop on; LongRoPE and Llama 4's scaling by position;
-the gradient of models that run their layers several times; routers that trained with no load-balancing loss.
+tower; experts that nobody targeted, and shared ones that were left out; an EOS that generation did not stop on;
+LongRoPE and Llama 4's scaling by position; the gradient of models that run their layers several times; routers that
+trained with no load-balancing loss.
 """
 
 
@@ -61,7 +62,7 @@ def data_digest(data: FetchedData) -> str:
 
 def run_id(spec: Spec, model_revision: str, data_digest: str, *other_revisions: str, semantics: int = 1) -> str:
     # A template's text is in the data's digest, wherever it came from.
-    template = spec.model.chat_template.but(name=None, uri=None, inline=None)
+    template = spec.model.chat_template.but(uri=None, inline=None)
     spec = resolve(spec).but(model=spec.model.but(chat_template=template), output=Output())
     # Defaults are left out, so that a field added later changes no id until it is used.
     values = values_in_tier(

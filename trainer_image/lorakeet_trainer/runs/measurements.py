@@ -2,6 +2,7 @@
 
 from lorakeet.api.fields import Json, Record
 from lorakeet.api.spec_evaluation import Evaluation
+from lorakeet.api.spec_hardware import Precision
 from lorakeet.api.status import Score
 
 Scores = dict[str, float]
@@ -22,6 +23,8 @@ class ScoredRow(Record):
 class Measurement(Record):
     reference: list[ScoredRow] = []  # noqa: RUF012 - pydantic copies defaults
     """What the export must give too."""
+    precision: Precision | None = None
+    """Of the attempt that made the reference."""
     scores: Scores = {}  # noqa: RUF012
     samples: list[Sample] = []  # noqa: RUF012
     max_new_tokens: int | None = None

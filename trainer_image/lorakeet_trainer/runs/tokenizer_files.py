@@ -29,7 +29,8 @@ def export_tokens(target: Path, tokenizer_json: str, tokens: TrainedTokens) -> N
     """Into each file from which some loader reads added tokens."""
     if not tokens.ids:
         return
-    added = [each for each in json.loads(tokenizer_json)["added_tokens"] if each["content"] in tokens.ids]
+    # Also those that only tokenizer_config.json or the class adds: a loader would close a gap in the ids.
+    added = json.loads(tokenizer_json)["added_tokens"]
     paths = [target / name for name in ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json")]
     core = json.loads(paths[0].read_bytes() if paths[0].exists() else tokenizer_json)
     listed = {each["id"]: each for each in [*added, *core["added_tokens"]]}

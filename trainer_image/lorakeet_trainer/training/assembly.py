@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from transformers import AutoConfig
 
 from lorakeet.api.plan import Plan
 from lorakeet.api.reasons import JobError, Reason
@@ -13,6 +14,7 @@ from lorakeet_trainer.data.tokens import TokenSet
 from lorakeet_trainer.messages import Assignment
 from lorakeet_trainer.planning.fitting import rank_tokens
 from lorakeet_trainer.planning.memory import MOST_TOKENS
+from lorakeet_trainer.training.classes import own_class
 from lorakeet_trainer.training.companions import Companions, frozen_scorer, load_reward_model, twin
 from lorakeet_trainer.training.engine import Engine, adamw, connect_deepspeed
 from lorakeet_trainer.training.fused.fitting import fuse
@@ -57,7 +59,7 @@ def assemble(
         reward, head = load_reward_model(base, assignment, plan, group.device) if ppo else (None, None)
         first = _first_head(assignment, width_of(base), head)
         model = apply_method(base, spec, adapter, first, assignment.naming, assignment.trained_tokens)
-    warnings += slow_kernel_warnings(base, group.device)
+    warnings += slow_kernel_warnings(base, group.device) + _older_names(assignment)
     reference = twin(model, own_copies=True) if ppo else None
     files = WeightFiles(model, assignment)
 
@@ -69,6 +71,8 @@ def assemble(
         engine.router_loss = RouterLoss(scorer.base, spec.training.router_aux_loss_coefficient)
     sample, longest = tokens.sequences(tokens.train[:1])[0], tokens.longest() + (ppo.max_new_tokens if ppo else 0)
     most = min(MOST_TOKENS, rank_tokens(spec, assignment.sizes, group.size)) if assignment.sizes else 0
+    # A plan with no estimate follows an out-of-memory error, and refit keeps its size.
+    most = min(most, (spec.runtime.micro_batch_tokens or most) if plan.memory else plan.micro_batch_tokens)
     warnings += choose_attention(scorer, spec.runtime.attention, sample, longest, group, batch_tokens=most)
     warnings += untrained_token_warnings(scorer, assignment.added_tokens)
     scorer.train()
@@ -92,6 +96,15 @@ def assemble(
         for each in (companions.reference, judge):
             each.fusion.tile(plan.mlp_tile_tokens)
     return Assembly(scorer, engine, files, plan, warnings, companions)
+
+
+def _older_names(assignment: Assignment) -> list[str]:
+    """A run of semantics 1 goes on with the names of the class that trains."""
+    config = AutoConfig.from_pretrained(assignment.model, trust_remote_code=assignment.spec.model.trust_remote_code)
+    if assignment.spec.objective.type == "reward" or own_class(config).__name__ == assignment.naming.auto_class:
+        return []
+    problem = f"This run began under an older trainer, and its result will not work with {config.architectures[0]}"
+    return [f"{problem} or in a server. Change runKey to train it again."]
 
 
 def _first_head(assignment: Assignment, width: int, of_reward_model: Head | None) -> Head | None:

@@ -34,7 +34,7 @@ class Evaluator:
     def measure(self, step: int) -> Measurement:
         self._parts.scorer.eval()
         measurement = self._validated(step) if len(self._tokens.validation) else Measurement()
-        measurement = measurement.but(reference=self._reference(step))
+        measurement = measurement.but(reference=self._reference(step), precision=self._parts.plan.precision)
         self._parts.scorer.train()
         return measurement
 

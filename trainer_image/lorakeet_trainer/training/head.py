@@ -29,7 +29,8 @@ class LogitShape:
         scale = prod(
             getattr(config, name, None) or 1.0 for name in ("logit_scale", "lm_head_multiplier", "output_multiplier")
         )
-        cap = getattr(config, "final_logit_softcapping", None) or getattr(config, "logits_soft_cap", None)
+        caps = ("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap")
+        cap = next(filter(None, (getattr(config, name, None) for name in caps)), None)
         return cls(scale / (getattr(config, "logits_scaling", None) or 1.0), cap)
 
     def at_temperature(self, temperature: float) -> "LogitShape":

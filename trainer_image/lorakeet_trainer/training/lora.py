@@ -19,7 +19,13 @@ from lorakeet.api.spec_objective import ObjectiveType
 from lorakeet_trainer.runs.checkpoints import ADAPTER_WEIGHTS
 from lorakeet_trainer.runs.record import Naming
 from lorakeet_trainer.training import value_head
-from lorakeet_trainer.training.structure import is_named, linear_layers, output_head, shortest_targets
+from lorakeet_trainer.training.structure import (
+    is_named,
+    linear_layers,
+    once_taken_for_routers,
+    output_head,
+    shortest_targets,
+)
 from lorakeet_trainer.training.tensor_files import Tensors, read_tensors
 from lorakeet_trainer.training.token_rows import PEFT_ROWS, ROWS, adapter_tokens, extend_vocabulary, train_rows
 
@@ -76,13 +82,14 @@ def chosen_modules(model: Any, spec: Spec) -> tuple[list[str], list[str]]:
 
 def new_adapter(model: Any, spec: Spec, naming: Naming) -> Any:
     lora, (chosen, saved) = spec.method.lora, chosen_modules(model, spec)
+    # A record of semantics 1 names no targets, and its checkpoints have what these endings take.
+    targets = naming.target_modules or shortest_targets(model, sorted({*chosen} - once_taken_for_routers(model)))
     config = LoraConfig(
         task_type="CAUSAL_LM",
         r=lora.rank,
         lora_alpha=lora.alpha,
         lora_dropout=lora.dropout,
-        # A record of semantics 1 names none, and its checkpoints have what these endings take.
-        target_modules=naming.target_modules or shortest_targets(model, chosen),
+        target_modules=targets,
         target_parameters=lora.target_parameters,
         modules_to_save=naming.modules_to_save or shortest_targets(model, saved) or None,
         # Preflight's model has no values to take apart.

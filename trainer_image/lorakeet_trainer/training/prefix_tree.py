@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from lorakeet_trainer.data.tokens import Indices, Sequence
+from lorakeet_trainer.data.tokens import Indices, ScoredSequence, Sequence
 
 Ids = NDArray[np.uint32]
 
@@ -26,7 +26,8 @@ def needed(sequence: Sequence, long_rope: int | None = None) -> Ids:
     """The tokens before the last label. Nothing depends on the rest."""
     labelled = np.flatnonzero(sequence.weights[1:])
     ids = sequence.ids[: labelled[-1] + 1 if len(labelled) else 1]
-    return ids | LONG if long_rope and len(sequence.ids) > long_rope else ids
+    length = len(sequence.ids) - isinstance(sequence, ScoredSequence)
+    return ids | LONG if long_rope and length > long_rope else ids
 
 
 def shared_length(first: Ids | Indices, second: Ids | Indices) -> int:

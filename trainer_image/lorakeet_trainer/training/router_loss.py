@@ -6,7 +6,7 @@ It is taken for each row and layer by itself. Over a micro-batch, it would depen
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -35,17 +35,35 @@ def _row_means(values: Tensor, layout: Layout) -> Tensor:  # From [T, experts] t
     return changes.cumsum(dim=0).index_select(0, lasts) / lengths[:, None]
 
 
+class _Call(NamedTuple):
+    mixture: Mixture
+    logits: Tensor
+    chosen: Tensor | None = None
+
+
+def _whole_layers(calls: list[_Call], tokens: int) -> Iterator[_Call]:
+    """An MLP that runs in tiles calls its router for each of them."""
+    tiles: list[_Call] = []
+    for call in calls:
+        tiles.append(call)
+        if sum(each.logits.shape[:-1].numel() for each in tiles) == tokens:
+            chosen = [each.chosen.flatten(0, -2) for each in tiles if each.chosen is not None]
+            logits = torch.cat([each.logits.flatten(0, -2) for each in tiles])
+            yield _Call(call.mixture, logits, torch.cat(chosen) if chosen else None)
+            tiles = []
+    assert not tiles, "A router saw only some of the tokens."
+
+
 class RouterLoss:
     def __init__(self, model: Any, coefficient: float) -> None:
         self._mixtures = trained_routers(model)
         self._coefficient = coefficient
-        self._logits: list[tuple[Tensor, Mixture]] = []
-        self._chosen: dict[int, Tensor] = {}
+        self._calls: list[_Call] = []
 
     @contextmanager
     def recording(self) -> Iterator[None]:
         """Around a forward pass. The hooks compute nothing, so a checkpointed layer can run again without them."""
-        self._logits, self._chosen = [], {}
+        self._calls = []
         with ExitStack() as hooks:
             for each in self._mixtures:
                 hooks.enter_context(each.router.register_forward_hook(partial(self._take_logits, each)))
@@ -54,27 +72,29 @@ class RouterLoss:
 
     def _take_logits(self, mixture: Mixture, _module: Any, _inputs: Any, output: Any) -> None:
         found = [each for each in tensors_in(output) if each.is_floating_point() and each.shape[-1] == mixture.size]
-        self._logits += [(each, mixture) for each in found[-1:]]
+        self._calls += [_Call(mixture, each) for each in found[-1:]]
 
     def _take_choice(self, _module: Any, inputs: Any) -> None:
         """Some routers add a bias to their logits to choose."""
-        self._chosen |= {len(self._logits) - 1: each for each in tensors_in(inputs) if not each.is_floating_point()}
+        for each in tensors_in(inputs):
+            if self._calls and not each.is_floating_point():
+                self._calls[-1] = self._calls[-1]._replace(chosen=each)
 
     def take(self, batch: MicroBatch, *, padded: bool) -> Tensor:
         """The mean over layers, and the sum over rows, each of which counts as often as it has labels."""
-        layout, logits, self._logits = batch.layout, self._logits, []
+        layout, calls, self._calls = batch.layout, self._calls, []
         labels = batch.weights.new_zeros(len(layout.tree.paths)).index_add_(0, batch.owners, batch.weights)
 
         def of_tokens(values: Tensor) -> Tensor:
-            values = values.flatten(0, -2)
             rows = zip(values.unflatten(0, (len(batch.lengths), -1)), batch.lengths, strict=True) if padded else None
             return values if rows is None else torch.cat([row[:length] for row, length in rows])
 
-        total = labels.new_zeros(())
-        for number, (scores, mixture) in enumerate(logits):
+        total, size = labels.new_zeros(()), len(batch.lengths) * max(batch.lengths) if padded else len(batch.ids)
+        layers = list(_whole_layers(calls, size))
+        for mixture, scores, chosen in layers:
             scores = of_tokens(scores).float()
-            chosen = of_tokens(self._chosen[number]) if number in self._chosen else scores.topk(mixture.top_k).indices
+            chosen = scores.topk(mixture.top_k).indices if chosen is None else of_tokens(chosen)
             shares = _row_means(torch.zeros_like(scores).scatter_(1, chosen, 1.0), layout)
             products = (shares * _row_means(scores.softmax(dim=1), layout)).sum(dim=1).float()
             total = total + mixture.size * (products * labels).sum()
-        return total * (self._coefficient / max(1, len(logits)))
+        return total * (self._coefficient / max(1, len(layers)))

@@ -104,16 +104,33 @@ def mlps(model: Any) -> list[nn.Module]:
     return [part for layer in layers for name, part in layer.named_children() if name in names]
 
 
-def _routers(model: Any) -> set[nn.Module]:
+def _beside_experts(block: Any) -> list[Any]:
+    """Where a router can be: not in a shared expert, or in Gemma 4's attention and dense MLP."""
+    return [
+        each
+        for name, part in block.named_children()
+        if name not in ("experts", "self_attn", "mlp", "shared_expert", "shared_experts", "shared_mlp")
+        for inner, each in part.named_modules()
+        if "lora_" not in inner
+    ]
+
+
+def _routers(model: Any, *, anywhere: bool = False) -> set[nn.Module]:
     """A router has one output for each expert, and sits beside them. Tuning it unbalances them."""
     routers: set[nn.Module] = set()
     for block in model.modules():
         if (experts := getattr(block, "experts", None)) is None:
             continue
         count = len(experts) if hasattr(experts, "__len__") else getattr(experts, "num_experts", None)
-        beside = set(block.modules()) - set(experts.modules())
+        beside = set(block.modules()) - set(experts.modules()) if anywhere else _beside_experts(block)
         routers |= {each for each in beside if isinstance(each, nn.Linear) and each.out_features in (count, 1)}
     return routers
+
+
+def once_taken_for_routers(model: Any) -> set[str]:
+    """Semantics 1 adapted no layer of a shared expert that is as wide as there are experts, as in Qwen3-Next."""
+    found = _routers(model, anywhere=True) - _routers(model)
+    return {name for name, each in model.named_modules() if each in found}
 
 
 class Mixture(NamedTuple):
@@ -134,8 +151,7 @@ def mixtures(model: Any) -> list[Mixture]:
             continue
         inner: Any = experts.get_base_layer() if hasattr(experts, "get_base_layer") else experts  # type: ignore[operator]
         count = len(inner) if hasattr(inner, "__len__") else getattr(inner, "num_experts", 0)
-        beside: list[Any] = [each for each in block.modules() if each not in set(experts.modules())]
-        weights = {each: dict(each.named_parameters(recurse=False)).get("weight") for each in beside}
+        weights = {each: dict(each.named_parameters(recurse=False)).get("weight") for each in _beside_experts(block)}
         shapes = {
             each: getattr(weight, "ds_shape", weight.shape) for each, weight in weights.items() if weight is not None
         }

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lorakeet_trainer.data.answers import Answer, answers_in
-from lorakeet_trainer.data.tokens import Indices, Sequence
+from lorakeet_trainer.data.tokens import Indices, ScoredSequence, Sequence
 from lorakeet_trainer.messages import RankEvent
 from lorakeet_trainer.training.attention.pieces import to_device
 from lorakeet_trainer.training.batches import MicroBatch
@@ -27,7 +27,7 @@ _MOST_PARTS = 100
 
 def scored_at_end(ids: list[int] | Ids) -> Sequence:
     """A value is read at the token before a label, so a label is put after the last one."""
-    return Sequence(np.append(ids, 0).astype(np.uint32), np.append(np.zeros(len(ids)), 1).astype(np.uint8))
+    return ScoredSequence(np.append(ids, 0).astype(np.uint32), np.append(np.zeros(len(ids)), 1).astype(np.uint8))
 
 
 def side_sums(outputs: Tensor, batch: MicroBatch) -> Tensor:  # [pairs, 2]

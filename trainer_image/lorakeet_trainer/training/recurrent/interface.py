@@ -71,9 +71,11 @@ _ON_TREE: dict[str, Function] = {
     "torch_chunk_gated_delta_rule": _delta_rule,
     "chunk_kimi_delta_attention": _delta_rule,
     "mamba2_chunk_scan": _mamba2,
-    "mamba2_split_conv1d_scan_combined": lambda *_, **__: None,  # The layer then calls its two parts.
     "mamba_scan_forward": _mamba,
 }
+# mamba-ssm's kernels for a whole layer. They run only in training, where the probe does not look, and they pass by the
+# tree and any LoRA on out_proj. When one returns None, the layer calls its parts.
+_WHOLE_LAYERS = {"mamba_inner_fn", "mamba2_split_conv1d_scan_combined"}
 
 
 def _call(own: Function, on_tree: Function, *arguments: Any, recurrences: Any = None, **options: Any) -> Any:
@@ -98,6 +100,7 @@ class Recurrences:
         for module in filter(_convolves, model.modules()):
             module.register_forward_pre_hook(self._add_tree, with_kwargs=True)
             names = vars(sys.modules[type(module).__module__])
+            names |= dict.fromkeys(_WHOLE_LAYERS & names.keys(), lambda *_, **__: None)
             for name in _ON_TREE.keys() & names.keys():
                 if getattr(names[name], "func", None) is not _call:
                     names[name] = partial(_call, names[name], _ON_TREE[name])
