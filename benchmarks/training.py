@@ -1,7 +1,7 @@
 """Seconds and memory for a training step, against TRL on the same rows, adapter, precision and hardware.
 
 python -m benchmarks.training DATA [--workload NAME] [--peer NAME] [--steps 5] [--device cuda]
-                              [--model URI] [--experts]
+                              [--model URI] [--experts] [--one-at-a-time]
 
 DATA holds gsm8k/test.jsonl, banking77/train.csv, and for DPO orca-pairs/pairs.jsonl.
 A peer is `default`, or TRL with no checkpointing
@@ -91,6 +91,17 @@ def report(workload: str, assignment: Assignment, rows: list[dict], ours: Conten
     print(f"Lorakeet's useful work: {rate / 1e9:,.0f} GFLOP/s, {rate / peak:.0%} of a matmul peak of {peak / 1e9:,.0f}")
 
 
+def take_turns(starts: list, steps: int) -> list[Contender]:
+    with ExitStack() as stack:
+        contenders = [stack.enter_context(closing(start())) for start in starts]
+        for each in contenders:
+            each.hear()
+        for _ in range(steps):
+            for each in contenders:
+                each.step()
+    return contenders
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("data", type=Path)
@@ -98,12 +109,13 @@ def main() -> None:
     parser.add_argument("--peer", action="append")
     parser.add_argument("--steps", type=int, default=5)
     parser.add_argument("--batch", type=int, default=16)
+    parser.add_argument("--one-at-a-time", action="store_true", help="for models that do not fit in memory together")
     add_options(parser)
     parser.add_argument("--runtime", default="{}", help="Lorakeet's spec.runtime, as JSON")
     arguments = parser.parse_args()
     os.environ.update(ENVIRONMENT)
     for workload in arguments.workload or WORKLOADS:
-        with tempfile.TemporaryDirectory(prefix="lorakeet-") as name, ExitStack() as stack:
+        with tempfile.TemporaryDirectory(prefix="lorakeet-") as name:
             folder = Path(name)
             source, data = WORKLOADS[workload](arguments.data)
             sample = random.Random(0).sample(source, arguments.batch * arguments.steps)
@@ -115,18 +127,13 @@ def main() -> None:
             }
             assignment = prepare(arguments, sample, changes, folder)
             rows = write_rows(assignment, folder / "trl.json")
-            ours = stack.enter_context(closing(start_lorakeet(assignment)))
-            peers = [
-                stack.enter_context(closing(start_trl(peer, assignment, folder / "trl.json")))
-                for peer in arguments.peer or ["default", BEST[workload]]
-            ]
+            starts = [partial(start_lorakeet, assignment)]
             if arguments.device == "cpu" and PREFERS_ONEDNN:
-                peers.insert(0, stack.enter_context(closing(start_lorakeet(assignment, onednn=False))))
-            for each in (ours, *peers):
-                each.hear()
-            for _ in range(arguments.steps):
-                for each in (ours, *peers):
-                    each.step()
+                starts.append(partial(start_lorakeet, assignment, onednn=False))
+            for peer in arguments.peer or ["default", BEST[workload]]:
+                starts.append(partial(start_trl, peer, assignment, folder / "trl.json"))
+            groups = [[each] for each in starts] if arguments.one_at_a_time else [starts]
+            ours, *peers = (each for group in groups for each in take_turns(group, arguments.steps))
             report(workload, assignment, rows, ours, peers)
 
 

@@ -31,6 +31,7 @@ class Contender:
     def step(self) -> None:
         print(file=self._process.stdin, flush=True)
         self.steps.append(self.hear())
+        print(f"{self.name}, step {len(self.steps)}: {self.steps[-1]['seconds']:.1f} s", file=sys.stderr, flush=True)
 
     def close(self) -> None:
         self._process.kill()
