@@ -2,7 +2,7 @@
 
 import json
 import re
-from dataclasses import astuple, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from lorakeet.api.spec_data import Columns
@@ -54,7 +54,7 @@ class Shape:
     text: str | None = None
 
     def used(self) -> list[str]:
-        return [name for name in astuple(self) if name is not None]
+        return [name for name in vars(self).values() if name is not None]
 
 
 @lru_cache(maxsize=1024)

@@ -37,7 +37,7 @@ def with_system(messages: list[Any], row: Json, shape: Shape, default_system: st
 def as_turns(value: Any, column: str, role: str, extra: str = "") -> list[Any]:
     """A prompt or a completion: text, or messages as in TRL's conversational format."""
     turns = value if isinstance(value, list) else [value]
-    if turns and all(is_message(turn) and {"content", "tool_calls", "value"} & turn.keys() for turn in turns):
+    if turns and all(is_message(turn) and {"content", "tool_calls", "value", "parts"} & turn.keys() for turn in turns):
         if extra.strip():
             raise RowError(f"has messages under {column!r}, to which no input can be added")
         # There, only the completion is learnt.

@@ -7,6 +7,9 @@ from typing import Any, NamedTuple
 
 from lorakeet.api.fields import Json
 
+CORRECTED = "corrected"
+"""A note that is no warning: semantics 1 read this input otherwise."""
+
 _CANONICAL = json.JSONEncoder(ensure_ascii=False, sort_keys=True, check_circular=False)
 
 
@@ -32,6 +35,11 @@ class ShapeError(RowError):
 
 class TooLongError(RowError):
     pass
+
+
+class DecodedRow(dict[str, Any]):
+    decoded: tuple[str, ...] = ()
+    """The columns whose stored values stood for others: class numbers, and JSON text."""
 
 
 class RawRow(NamedTuple):

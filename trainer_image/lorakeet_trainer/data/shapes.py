@@ -3,15 +3,17 @@
 from collections.abc import Callable
 from typing import Any
 
+from lorakeet.api.fields import Json
 from lorakeet.api.spec import Spec
 from lorakeet.api.spec_data import Columns
 from lorakeet.api.spec_objective import ON_PAIRS
-from lorakeet_trainer.data.columns import find_shape, unused_columns
+from lorakeet_trainer.data.columns import Shape, find_shape, unused_columns
+from lorakeet_trainer.data.dialects import are_parts, as_openai, is_plain, with_openai_columns
 from lorakeet_trainer.data.dialogues import as_turns, lead_in, with_system
 from lorakeet_trainer.data.preferences import read_pair, read_prompt
-from lorakeet_trainer.data.rows import Conversation, Document, Pair, Prompt, RowError
+from lorakeet_trainer.data.rows import CORRECTED, Conversation, Document, Pair, Prompt, RowError
 from lorakeet_trainer.data.turns import is_message, read_messages, read_tools
-from lorakeet_trainer.data.values import as_text, check_size, parse_json
+from lorakeet_trainer.data.values import as_structure, as_text, check_size, parse_json
 
 
 def read_example(
@@ -33,10 +35,63 @@ def read_example(
         inner = {name: value for name, value in row.pop("input").items() if name in ("messages", "tools")}
         row |= inner
 
-    objective = spec.objective.type
+    objective, given = spec.objective.type, row
+    row = (
+        row
+        if {"system", "tools"} & columns.model_fields_set or "contents" in dict(columns).values()
+        else with_openai_columns(row)
+    )
     shape = find_shape(tuple(row), columns, objective)
     if len(row) > 1 and not columns.model_fields_set and (unused := unused_columns(tuple(row), shape)):
         note(f"have columns that are not used: {', '.join(repr(name[:40]) for name in unused[:8])}")
+    used = shape.used()
+    changed = {name for name in used if row[name] is not given.get(name) and row[name] != given.get(name)}
+    changed |= (set(getattr(given, "decoded", ())) & {*used}) - {shape.messages, shape.tools, shape.history}
+    if shape.messages:
+        row[shape.messages] = as_structure(row[shape.messages], f"{shape.messages!r}")
+    items = (each for name in used if isinstance(row[name], list) for each in row[name])
+    turns = [each for each in items if not is_plain(each) and is_message(each)]
+    if changed or any(map(_is_rewritten, turns)):
+        note(CORRECTED)
+    if objective == "sft" and as_text(row.get("label")).lower() == "false":
+        _refuse_bad_answer(shape, columns, note)
+    if _has_structured_answer(row, shape, turns):
+        note("have an answer that is an object or a list, which is trained as JSON text")
+    return _example(row, shape, spec, note)
+
+
+def _is_rewritten(message: Json) -> bool:
+    try:
+        return as_openai(message) != [message]
+    except RowError:
+        return True
+
+
+def _has_structured_answer(row: Json, shape: Shape, turns: list[Json]) -> bool:
+    answers = [row[name] for name in (shape.completion, shape.chosen, shape.rejected) if name]
+    answers += [each.get("content") for each in turns if each.get("role") == "assistant"]
+    for answer in answers:
+        items = answer if isinstance(answer, list) else [answer] if isinstance(answer, dict) else []
+        is_parts = are_parts(answer) or (items is answer and all(isinstance(p, dict) and "type" in p for p in items))
+        if items and not is_parts and not all(map(is_message, items)):
+            return True
+    return False
+
+
+def _refuse_bad_answer(shape: Shape, columns: Columns, note: Callable[[str], None]) -> None:
+    """KTO's rows. With `columns`, the user has said what to learn."""
+    if not (columns.model_fields_set or shape.text):
+        note(CORRECTED)
+        raise RowError(
+            "has label: false, which marks a bad answer, and sft would learn it. Remove such rows, or pair them with "
+            "good ones for objective.type: dpo. If the label means something else, name the source's columns"
+        )
+
+
+def _example(
+    row: Json, shape: Shape, spec: Spec, note: Callable[[str], None]
+) -> Conversation | Document | Pair | Prompt:
+    objective = spec.objective.type
     if objective in ON_PAIRS:
         return read_pair(row, shape, spec, note)
     if objective == "ppo":

@@ -122,6 +122,9 @@ def _fetch_from_hub(order: Order, source: Source, *, validation: bool) -> Fetche
 
 
 def _require_some(source: Source, names: list[str], left_out: list[str]) -> None:
+    if not names and any(each.endswith(".arrow") for each in left_out):
+        message = f"{source.uri} holds Arrow files, as save_to_disk writes. Save it as Parquet, with to_parquet."
+        raise JobError(Reason.INVALID_DATA, message)
     if not names:
         found = f"holds no data file, only such as {left_out[0]}" if left_out else "does not exist, or holds no file"
         raise JobError(Reason.NOT_FOUND, f"{source.uri} {found}. Check its name.")

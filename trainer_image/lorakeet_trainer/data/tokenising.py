@@ -7,7 +7,17 @@ from dataclasses import dataclass, field
 from lorakeet.api.spec import Spec
 from lorakeet.api.spec_data import Columns
 from lorakeet_trainer.data.labels import Labeller
-from lorakeet_trainer.data.rows import Conversation, Document, Pair, Prompt, RawRow, RowError, Tokens, TooLongError
+from lorakeet_trainer.data.rows import (
+    CORRECTED,
+    Conversation,
+    Document,
+    Pair,
+    Prompt,
+    RawRow,
+    RowError,
+    Tokens,
+    TooLongError,
+)
 from lorakeet_trainer.data.shapes import read_example
 from lorakeet_trainer.data.split import content_hash
 from lorakeet_trainer.data.tokens import PackedRows, without_padding
@@ -45,7 +55,8 @@ class Tokeniser:
                 result.notes.update(self._notes)
             except RowError as error:
                 result.faults.append((line, error))
-        result.corrected = self._labeller.corrected
+                result.notes.update(self._notes & {CORRECTED})
+        result.corrected = bool(result.notes.pop(CORRECTED, 0)) or self._labeller.corrected
         return result
 
     def _add(self, value: object, columns: Columns, result: Tokenised) -> None:

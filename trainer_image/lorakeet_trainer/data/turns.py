@@ -3,6 +3,7 @@
 from typing import Any
 
 from lorakeet.api.fields import Json
+from lorakeet_trainer.data.dialects import as_openai
 from lorakeet_trainer.data.rows import RowError
 from lorakeet_trainer.data.values import as_structure, as_text
 
@@ -24,16 +25,16 @@ def read_messages(values: Any) -> tuple[list[Json], list[int]]:
     """The messages, and the indices of the answers to learn."""
     if not isinstance(values, list):
         raise RowError("has no list of messages")
-    messages, trained = [], []
+    messages, trained = list[Json](), list[int]()
     call_names: dict[str, str] = {}
     for index, value in enumerate(values):
         try:
-            message, weight = _read_message(value, call_names)
+            for each in as_openai(value):
+                message, weight = _read_message(each, call_names)
+                trained += [len(messages)] * weight
+                messages.append(message)
         except RowError as error:
             raise RowError(f"message {index + 1} {error}") from None
-        messages.append(message)
-        if weight:
-            trained.append(index)
     return messages, trained
 
 

@@ -71,7 +71,7 @@ def apply_plan(plan: Plan, scorer: Scorer) -> None:
         base.disable_input_require_grads()
         # The first ones, since the others' activations have been freed by the time that these are computed again.
         chosen = trained_layers(base)[: plan.checkpointed_layers]
-    layers: Any = decoder_layers(base) if base.is_gradient_checkpointing else []
+    layers: Any = decoder_layers(base) if base.is_activation_checkpointing else []
     for layer in layers:
         if hasattr(layer, "gradient_checkpointing"):
             layer.gradient_checkpointing = layer in chosen

@@ -30,7 +30,7 @@ _FOREIGN = {
     b"{\\rtf": "is rich text. Save it as plain text",
     b"version https://git-lfs": "is a Git LFS pointer, not the data. Run `git lfs pull`, and copy it again",
 }
-_MARKUP = re.compile(r"\s*(<!--.*?-->\s*)*<(!doctype\s+html|html|head|body|\?xml)\b", re.IGNORECASE | re.DOTALL)
+_MARKUP = re.compile(r"\s*(?><!--.*?-->\s*)*<(!doctype\s+html|html|head|body|\?xml)\b", re.IGNORECASE | re.DOTALL)
 
 
 def suffix_of(name: str) -> str:

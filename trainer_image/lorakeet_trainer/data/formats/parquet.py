@@ -1,6 +1,8 @@
 """A Parquet file, a few rows at a time. A row's number stands for its line."""
 
-from collections.abc import Iterator
+import json
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +10,10 @@ import pyarrow
 import pyarrow.parquet
 
 from lorakeet_trainer.data import limits
-from lorakeet_trainer.data.rows import FileError, RawRow
+from lorakeet_trainer.data.rows import DecodedRow, FileError, RawRow, RowError
+from lorakeet_trainer.data.values import parse_json
+
+Decoder = Callable[[Any], Any]
 
 
 def read(path: Path) -> Iterator[RawRow]:
@@ -22,10 +27,45 @@ def read(path: Path) -> Iterator[RawRow]:
                 for batch in file.iter_batches(64, use_threads=False)
                 for row in batch.to_pylist(maps_as_pydicts="strict")
             )
+            features = _features(file.schema_arrow)
+            decoders = {each.name: _decoder(each.type, features.get(each.name)) for each in file.schema_arrow}
             for number, row in enumerate(rows, 1):
-                yield RawRow(number, {name: _plain(value) for name, value in row.items()})
+                yield RawRow(number, _decoded(row, decoders))
     except (pyarrow.ArrowException, OSError, UnicodeError, KeyError, RecursionError) as error:
         raise FileError(f"is a damaged Parquet file ({error}). Copy it again") from None
+
+
+def _features(schema: pyarrow.Schema) -> dict[str, Any]:
+    """As the datasets library describes the columns."""
+    with suppress(KeyError, TypeError, ValueError):
+        return dict(json.loads((schema.metadata or {})[b"huggingface"])["info"]["features"])
+    return {}
+
+
+def _decoder(kind: pyarrow.DataType, feature: Any) -> Decoder | None:
+    """For a value that is or holds JSON text or the number of a class."""
+    feature = {"feature": feature[0]} if isinstance(feature, list) and feature else feature
+    feature = feature if isinstance(feature, dict) else {}
+    if getattr(kind, "extension_name", None) == "arrow.json":
+        return parse_json
+    if feature.get("_type") == "ClassLabel" and isinstance(feature.get("names"), list):
+        return dict(enumerate(feature["names"])).get  # -1 means no label.
+    if pyarrow.types.is_struct(kind):
+        fields = {each.name: found for each in kind if (found := _decoder(each.type, feature.get(each.name)))}
+        return (lambda row: {k: fields[k](v) if k in fields else v for k, v in row.items()}) if fields else None
+    inner = _decoder(kind.value_type, feature.get("feature")) if hasattr(kind, "value_field") else None
+    return (lambda items: [None if each is None else inner(each) for each in items]) if inner else None
+
+
+def _decoded(stored: dict[str, Any], decoders: dict[str, Decoder | None]) -> DecodedRow | RowError:
+    row = DecodedRow({name: _plain(value) for name, value in stored.items()})
+    try:
+        changes = {name: decode(row[name]) for name, decode in decoders.items() if decode and row[name] is not None}
+    except RowError as error:
+        return error
+    row.update(changes)
+    row.decoded = tuple(changes)
+    return row
 
 
 def _plain(value: Any) -> Any:
