@@ -90,7 +90,8 @@ def test_four_gpus_are_asked_for_and_a_pod_that_finds_none_says_so(team, spec):
     (pod,) = team.pods("four", "train")
     assert pod["spec"]["nodeName"] == "node"
     assert pod["spec"]["containers"][0]["resources"]["limits"]["nvidia.com/gpu"] == "4"
-    assert pod["spec"]["containers"][0]["resources"]["requests"]["cpu"] == "8"
+    # The plan's cores give way to the job's own cpuPerNode.
+    assert (status["plan"]["cores"], pod["spec"]["containers"][0]["resources"]["requests"]["cpu"]) == (8, "500m")
     assert "--nproc-per-node=4" in pod["spec"]["containers"][0]["args"]
     assert (status["reason"], status["attempts"]) == ("GpuNotFound", 1)
     assert "promised 4 GPUs and finds 0" in status["message"]
