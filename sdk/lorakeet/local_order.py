@@ -112,7 +112,12 @@ def _lay_out_config_maps(manifest: Manifest, scratch: Path) -> dict[str, str]:
         folder = scratch / f"configmap-{number}"
         folder.mkdir()
         files = {key: str(text).encode() for key, text in config_map.get("data", {}).items()}
-        files |= {key: base64.b64decode(text) for key, text in config_map.get("binaryData", {}).items()}
+        for key, text in config_map.get("binaryData", {}).items():
+            try:
+                files[key] = base64.b64decode("".join(str(text).split()), validate=True)
+            except ValueError:
+                message = f"{manifest.path}: binaryData {key!r} of ConfigMap {name} is not base64. Put text under data."
+                raise JobError(Reason.INVALID_SPEC, message) from None
         for key, content in files.items():
             if "/" in key or key in ("", ".", ".."):
                 raise JobError(Reason.INVALID_SPEC, f"{manifest.path}: {key!r} cannot be a ConfigMap's key")

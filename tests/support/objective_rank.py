@@ -30,7 +30,7 @@ def take_steps(assignment, group):
                 for one in (parts.scorer, parts.companions.reward, parts.companions.reference)
             ]
             found["shares_base"] = [parts.scorer.head.weight.data_ptr() in each for each in held[1:]]
-        found["outcomes"].append(objective.step(step, spec.training.learning_rate, False, lambda: None)._asdict())
+        found["outcomes"].append(objective.step(step, spec.training.learning_rate, False)._asdict())
         weights, folder = weights_of(parts, group), assignment.staging / str(step)
         if group.rank == 0:
             folder.mkdir(parents=True)

@@ -21,11 +21,11 @@ _METRICS = {
 }
 
 
-def count_answers(tokens: TokenSet, vocabulary: Vocabulary) -> tuple[int, int]:
-    """The validation answers, and those of them that are tool calls."""
+def count_answers(tokens: TokenSet, vocabulary: Vocabulary, *, pairs: bool = False) -> tuple[int, int]:
+    """The validation answers, and those of them that are tool calls. Of a pair, only the chosen one is expected."""
     decoder, answers, calls = Tokenizer.from_str(vocabulary.tokenizer_json), 0, 0
     for row in tokens.validation:
-        for answer in answers_in(tokens.sequences([row])):
+        for answer in answers_in(tokens.sequences([row])[: 1 if pairs else None]):
             answers += 1
             calls += bool(tool_calls(decoder.decode(answer.expected.tolist(), skip_special_tokens=False)))
     return answers, calls

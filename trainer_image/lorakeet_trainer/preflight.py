@@ -62,6 +62,7 @@ def preflight(order: Order, scratch: Path) -> Report:
     run_id, made = _find_run(order, inputs, scratch) if inputs else (str(order.run_id), None)
     folder = open_run_folder(order, run_id)
     if finished := finished_record(folder, order.spec):
+        check_measurable(order.spec, finished)
         return deliver(order, folder, finished, describe(order, finished), scratch)
     prove_writable(folder)
     if target := open_publish_place(order, run_id):
@@ -169,7 +170,7 @@ def make_record(order: Order, inputs: Inputs, scratch: Path) -> tuple[RunRecord,
     corrected = prepared.corrected or new_stop
     longest = prepared.counts.longest if spec.objective.ppo else prepared.tokens.longest()  # Not a pair's sum.
     corrected |= inspection.is_corrected(longest, longest_row * spec.training.global_batch_size)
-    answers, calls = count_answers(prepared.tokens, vocabulary)
+    answers, calls = count_answers(prepared.tokens, vocabulary, pairs=spec.objective.type == "dpo")
     sources = (*inputs.data.train, *inputs.data.validation)
     record = RunRecord(
         format_version=1,

@@ -85,6 +85,7 @@ class Engine:
         self.optimizer = optimizer
         self.stage = plan.zero_stage
         self.router_loss: RouterLoss | None = None
+        self.before_update: Callable[[], None] = lambda: None
         self._group, self._fusion = group, scorer.fusion
         self._max_grad_norm = max_grad_norm
         self._loss_scale = _FIRST_LOSS_SCALE if plan.precision == "fp16" else 1.0
@@ -142,6 +143,7 @@ class Engine:
 
     def update(self, learning_rate: float) -> float:
         """Applies the gradient, and returns its norm before clipping."""
+        self.before_update()
         for settings in self.optimizer.param_groups:
             settings["lr"] = learning_rate
         if self.stage:

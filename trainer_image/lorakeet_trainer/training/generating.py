@@ -36,7 +36,11 @@ class Sampling(NamedTuple):
 
 
 def _batches(
-    answers: list[Answer], limits: list[int], token_budget: int, long_rope: int | None = None
+    answers: list[Answer],
+    limits: list[int],
+    token_budget: int,
+    long_rope: int | None = None,
+    context: int | None = None,
 ) -> list[list[int]]:
     """Of like length, so that little is padded. LongRoPE would switch for a whole batch when one row grows long."""
     batches: list[list[int]] = []
@@ -44,6 +48,8 @@ def _batches(
     for number in sorted(range(len(answers)), key=lambda each: (-len(answers[each].prompt), -limits[each])):
         new = max(new, limits[number])
         mixed = long_rope and len(answers[number].prompt) <= long_rope < prompt + new
+        # Every row goes on to its batch's longest limit, and some models have no position past their context.
+        mixed = mixed or (context and prompt + new > context)
         rows = len(batches[-1]) + 1 if batches else 0
         if not 0 < rows <= _MOST_ROWS or rows * (prompt + new) > token_budget or mixed:
             batches.append([])
@@ -82,7 +88,8 @@ def generate(
 
     `in_step`: ranks share every forward pass (ZeRO-3).
     """
-    batches = _batches(answers, limits, token_budget, scorer.long_rope.threshold)
+    context = getattr(scorer.config, "max_position_embeddings", None)
+    batches = _batches(answers, limits, token_budget, scorer.long_rope.threshold, context)
     own: dict[int, list[int]] = {}
     with _ready_to_generate(scorer):
         for first in range(0, len(batches), group.size):

@@ -7,6 +7,7 @@ import time
 
 import torch
 
+from lorakeet.api.reasons import JobError, Reason
 from lorakeet.api.spec_evaluation import gain
 from lorakeet_trainer.data.tokens import TokenSet
 from lorakeet_trainer.messages import Assignment, Measured, RankEvent, Resume, Started, Stepped, Warned
@@ -36,9 +37,12 @@ OBJECTIVES: dict[str, type[Objective]] = {
 
 
 def train(assignment: Assignment, group: Group, link: Link) -> None:
+    resume = group.from_first(assignment.resume)
+    if resume and resume.step > assignment.plan.total_steps:
+        message = f"An older trainer took this run to step {resume.step}, past its end. Change runKey to train again."
+        raise JobError(Reason.INPUT_CHANGED, message)
     loop = Loop(assignment, group, link)
     loop.begin()
-    resume = group.from_first(assignment.resume)
     if resume is None or resume.lacks_before:
         loop.measure(0)
     loop.start(resume)
@@ -47,8 +51,8 @@ def train(assignment: Assignment, group: Group, link: Link) -> None:
         return
 
     step = resume.step if resume else 0
-    # The run may have been stopped between a step and its scores.
-    over = bool(resume and not resume.measured and loop.is_measured(step) and loop.judge(step))
+    # A stop may have come before the step's scores, or between them and the checkpoint that is marked as the last.
+    over = bool(resume and loop.is_measured(step) and (not resume.measured or loop.is_over(step)) and loop.judge(step))
     while not over:
         step += 1
         time_to_save = loop.step(step)
@@ -110,10 +114,15 @@ class Loop:
         minutes = self._spec.checkpoints.every_minutes
         due = minutes > 0 and time.monotonic() - self._saved_at >= 60 * minutes
         torch.manual_seed(hash((training.seed, step, self._group.rank)))  # For noise, also after a resume.
+        # A step of several updates counts only as a whole, and a stop within it saves the saver's copy.
+        if self._objective.updates == 1:
+            self._objective.parts.engine.before_update = lambda: self._gate.begin(step)
         # Ranks' clocks differ, so they vote along with the loss.
-        outcome = self._objective.step(step, rate, due, lambda: self._gate.begin(step))
+        outcome = self._objective.step(step, rate, due)
         if not math.isfinite(outcome.norm):
             raise diverged(step)
+        if self._objective.updates > 1:
+            self._gate.begin(step)
         self._saver.end_step()
         while compiling.WARNINGS:
             self._tell(Warned(message=compiling.WARNINGS.pop()))
@@ -139,6 +148,11 @@ class Loop:
     def is_measured(self, step: int) -> bool:
         return step == self._plan.total_steps or _falls_on(step, self._interval)
 
+    def is_over(self, step: int) -> bool:
+        """After a step that has been measured."""
+        patience = (self._spec.evaluation.patience or 0) * (self._interval or 0)
+        return step >= self._plan.total_steps or bool(patience and self._best and step - self._best[0] >= patience)
+
     def measure(self, step: int) -> dict[str, float]:
         measurement = self._evaluator.measure(step)
         self._tell(Measured(step=step, measurement=measurement))
@@ -146,13 +160,10 @@ class Loop:
 
     def judge(self, step: int) -> bool:
         """Measures and saves. Returns whether training is over."""
-        scores, settings = self.measure(step), self._spec.evaluation
-        over = step == self._plan.total_steps
-        if metric := settings.select_by:
-            if self._best is None or gain(metric, self._best[1], scores[metric]) > 0:
-                self._best = step, scores[metric]
-            elif settings.patience and self._interval:
-                over |= step - self._best[0] >= settings.patience * self._interval
+        scores, metric = self.measure(step), self._spec.evaluation.select_by
+        if metric and (self._best is None or gain(metric, self._best[1], scores[metric]) > 0):
+            self._best = step, scores[metric]
+        over = self.is_over(step)
         self.save(step, last=over)
         return over
 

@@ -1,7 +1,6 @@
 """One optimiser update. The host waits for the device only at its end, never between micro-batches."""
 
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -26,14 +25,7 @@ class Outcome(NamedTuple):
     """Whether any rank has voted."""
 
 
-def take_step(
-    engine: Engine,
-    share: Share,
-    group: Group,
-    rate: float,
-    vote: bool = False,
-    before_update: Callable[[], None] = lambda: None,
-) -> Outcome:
+def take_step(engine: Engine, share: Share, group: Group, rate: float, vote: bool = False) -> Outcome:
     counts = [sum(len(batch.ids) for batch in share.batches), vote]
     while True:
         own = engine.accumulate(share.batches, share.loss_of, share.divisor, share.labels).double()
@@ -41,7 +33,6 @@ def take_step(
         outcome = Outcome(loss, math.nan, figures, share.tokens, share.labels, round(computed), bool(votes))
         if not math.isfinite(loss):
             return outcome
-        before_update()
         norm = engine.update(rate)
         # In fp16 a gradient may only have overflowed. Then the step is taken again, and not skipped.
         if math.isfinite(norm) or not engine.lower_loss_scale():

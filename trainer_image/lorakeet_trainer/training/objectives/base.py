@@ -47,7 +47,7 @@ class Objective(ABC):
         return []
 
     @abstractmethod
-    def step(self, step: int, rate: float, vote: bool, before_update: Callable[[], None]) -> Outcome: ...
+    def step(self, step: int, rate: float, vote: bool) -> Outcome: ...
 
     @abstractmethod
     def scores(self) -> Scores:
@@ -64,8 +64,8 @@ class FromRows(Objective):
     def _feeder(self) -> Feeder:
         return Feeder(lambda step: self.share(self.rows_of(step)), self.group.device)
 
-    def step(self, step: int, rate: float, vote: bool, before_update: Callable[[], None]) -> Outcome:
-        return take_step(self.parts.engine, self._feeder.take(step), self.group, rate, vote, before_update)
+    def step(self, step: int, rate: float, vote: bool) -> Outcome:
+        return take_step(self.parts.engine, self._feeder.take(step), self.group, rate, vote)
 
     def scores(self) -> Scores:
         names, divisor = ("loss", *self.figures), 0

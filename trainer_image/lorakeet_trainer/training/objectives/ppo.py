@@ -1,7 +1,6 @@
 """ppo: a step samples an answer to each of its prompts, has them scored, and makes several updates on them."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from statistics import fmean
@@ -49,7 +48,7 @@ class Ppo(Objective):
     def answers(self, rows: Indices) -> list[Answer]:
         return [Answer(prompt.ids, prompt.ids[:0]) for prompt in self.tokens.sequences(rows)]
 
-    def step(self, step: int, rate: float, vote: bool, before_update: Callable[[], None]) -> Outcome:
+    def step(self, step: int, rate: float, vote: bool) -> Outcome:
         self.parts.scorer.eval()
         experience = self.experience(self.roll_out(self.rows_of(step), [step, 0]))
         self.parts.scorer.train()
@@ -58,7 +57,6 @@ class Ppo(Objective):
             outcomes.append(take_step(self.parts.engine, share, self.group, rate, vote))
             if not math.isfinite(outcomes[-1].norm):
                 return outcomes[-1]
-        before_update()  # The step counts only as a whole.
         once = outcomes[: self._settings.mini_batches]
         return Outcome(
             loss=fmean(each.loss for each in outcomes),

@@ -1,0 +1,53 @@
+"""The real loop on one rank. Then it resumes as if a stop had saved the last step, without marking it as the last."""
+
+import threading
+from types import SimpleNamespace
+from unittest.mock import patch
+
+from lorakeet_trainer.messages import Measured, Resume, Saved, Stepped
+from lorakeet_trainer.training import loop
+from lorakeet_trainer.training.engine import Engine
+from lorakeet_trainer.training.stopping import Gate
+from tests.support.gradient_rank import serve
+
+
+def events_of(assignment, group):
+    events, begin, update = [], Gate.begin, Engine.update
+    link = SimpleNamespace(tell=events.append, beat=lambda: None, asked_to_stop=threading.Event())
+
+    def at_barrier(gate, step):
+        assert step < 20, "It does not end."
+        events.append("barrier")
+        begin(gate, step)
+
+    def updated(engine, rate):
+        norm = update(engine, rate)
+        events.extend(["update"] * bool(rate))
+        return norm
+
+    with patch.object(Gate, "begin", at_barrier), patch.object(Engine, "update", updated):
+        loop.train(assignment, group, link)
+    return events
+
+
+def run_and_resume(assignment, group):
+    first = events_of(assignment, group)
+    saved = [each for each in first if isinstance(each, Saved)][-1]
+    losses = [
+        (each.measurement.scores["loss"], each.step) for each in first if isinstance(each, Measured) and each.step
+    ]
+    best = min(losses)[::-1] if assignment.spec.evaluation.select_by else None
+    resume = Resume(
+        step=saved.step, folder=saved.folder, measured=True, lacks_before=False, only_measure=False, best=best
+    )
+    second = events_of(assignment.but(resume=resume), group)
+    return {
+        "order": [each for each in first if isinstance(each, str)],
+        "ended": saved.step,
+        "steps": [each.step for each in second if isinstance(each, Stepped)],
+        "saved": [(each.step, each.last) for each in second if isinstance(each, Saved)],
+    }
+
+
+if __name__ == "__main__":
+    serve(run_and_resume)
