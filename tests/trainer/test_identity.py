@@ -58,3 +58,23 @@ def test_whatever_changes_what_is_learnt_changes_the_id():
         {"method": {"lora": {"rank": 8}}},
     ]
     assert len({id_of(**each) for each in changes}) == len(changes)
+
+
+PPO = {"maxNewTokens": 256, "temperature": 1, "klCoefficient": 0.05, "unfinishedPenalty": 1, "epochs": 2, "gamma": 1}
+PPO |= {"miniBatches": 1, "clipRange": 0.2, "valueClipRange": 0.2, "valueCoefficient": 0.1, "gaeLambda": 0.95}
+
+
+@pytest.mark.parametrize(
+    ("kind", "released", "rate", "defaults"),
+    [
+        ("pretrain", "38590c114215ec3d", 2e-4, {}),
+        ("reward", "4ec83eb043277cbb", 2e-4, {}),
+        ("dpo", "05c7eadf2f0b2c86", 2e-5, {"beta": 0.1}),
+        ("ppo", "eb4a96bb097658de", 2e-5, PPO),
+    ],
+)
+def test_each_objectives_id_and_defaults_stay_as_released(kind, released, rate, defaults):
+    objective = {"type": kind} | ({"ppo": {"rewardModel": {"uri": "a/r"}}} if kind == "ppo" else {})
+    recorded = recorded_spec(Spec.model_validate(SPEC | {"objective": objective}))
+    assert (id_of(objective=objective), recorded["training"]["learningRate"]) == (released, rate)
+    assert recorded["objective"].get(kind, {}).items() >= defaults.items()

@@ -36,7 +36,7 @@ def test_a_long_prompt_and_a_long_answer_stay_within_gpt2s_positions():
 def test_a_gate_on_a_finished_run_needs_validation_rows(tmp_path, tiny_model):
     spec = local_spec(tmp_path, tiny_model, training={"epochs": 1}, data={"validation": None, "validationFraction": 0})
     run_cli(tmp_path, spec)
-    status, _ = run_cli(tmp_path, merged(spec, {"evaluation": {"gates": [{"metric": "loss", "max": 1}]}}), expect=1)
+    status, _ = run_cli(tmp_path, merged(spec, {"evaluation": {"gates": [{"metric": "loss", "max": 1}]}}), expect=2)
     assert "evaluation needs validation rows" in status["message"]
 
 

@@ -1,0 +1,111 @@
+"""The decision as a table, with no API server."""
+
+from dataclasses import replace
+from datetime import UTC, datetime, timedelta
+
+import pytest
+
+from lorakeet.api.job import FineTuneJob
+from lorakeet.api.job_class import ClassSpec
+from lorakeet.api.reasons import Reason
+from lorakeet_operator.observed import Child, Exit, Observed, Pod
+from lorakeet_operator.reconcile import reconcile
+from tests.support.jobs import merged
+from tests.support.tenant import CHECKED, SPEC, TRAINED, failure
+
+NOW = datetime(2026, 1, 1, tzinfo=UTC)
+CLASS = ClassSpec.model_validate({"trainer": {"image": "cuda"}})
+
+
+class Job:
+    """Keeps each decision's status, and shows the next one the Job that was asked for."""
+
+    def __init__(self, **changes):
+        metadata = {"name": "tune", "namespace": "team", "uid": "u", "generation": 1}
+        body = {"apiVersion": "lorakeet.dev/v1", "kind": "FineTuneJob", "metadata": metadata}
+        self.seen = Observed(FineTuneJob.model_validate(body | {"spec": merged(SPEC, changes)}), CLASS, "default")
+        self.child = None
+        self.decide()
+
+    def decide(self, seconds=0, **seen):
+        self.decision = reconcile(replace(self.seen, **seen), NOW + timedelta(seconds=seconds))
+        self.status = self.decision.status
+        self.seen = replace(self.seen, job=self.seen.job.but(status=self.status))
+        self.created = [each["metadata"]["name"] for each in self.decision.create if each["kind"] == "Job"]
+        for name in self.created:
+            self.child = Child("Job", name, name, "u", "", NOW, deleting=False, started=NOW)
+        return self
+
+    def with_pod(self, seconds=0, child=None, **pod):
+        pod = Pod("pod", self.child.name, 0, NOW, bound=True, **pod)
+        return self.decide(seconds, children=[replace(self.child, **(child or {}))], pods=[pod])
+
+    def ended(self, report=None, code=0, reason="", **pod):
+        return self.with_pod(exit=Exit(code, reason, "", NOW), last_word=report, **pod)
+
+
+def training(**changes):
+    return Job(**changes).ended(CHECKED)
+
+
+def test_gpus_are_requested_only_after_preflight():
+    job = Job(resources={"gpusPerNode": 4})
+    assert (job.status.phase, "nvidia.com/gpu" in str(job.decision.create)) == ("Checking", False)
+    job.ended(CHECKED)
+    assert (job.status.phase, "'nvidia.com/gpu': '4'" in str(job.decision.create)) == ("Queued", True)
+
+
+def test_a_crash_before_the_child_is_made_changes_nothing():
+    job = training()
+    first = job.decision
+    assert (job.decide().status, job.decision.create) == (first.status, first.create)
+
+
+@pytest.mark.parametrize(
+    ("observed", "phase", "reason"),
+    [
+        ({}, "Queued", Reason.STARTING),
+        ({"running": True}, "Running", Reason.TRAINING),
+        ({"child": {"suspended": True}}, "Queued", Reason.QUEUED),
+        ({"unschedulable": "0/3 nodes are available"}, "Queued", Reason.UNSCHEDULABLE),
+    ],
+)
+def test_an_attempt_under_way(observed, phase, reason):
+    job = training().with_pod(seconds=40, **observed)
+    assert (job.status.phase, job.status.reason, job.created) == (phase, reason, [])
+
+
+@pytest.mark.parametrize(
+    ("ending", "phase", "retries", "starts_again"),
+    [
+        ({"report": TRAINED}, "Succeeded", 0, False),
+        ({"report": failure(Reason.DIVERGED), "code": 1}, "Failed", 0, False),
+        ({"report": failure(Reason.CRASHED), "code": 1}, "Pending", 1, False),
+        ({"report": failure(Reason.STOPPED), "code": 143}, "Queued", 0, True),
+        ({"code": 0}, "Checking", 0, True),
+        ({"code": 137, "reason": "OOMKilled"}, "Checking", 0, True),
+        ({"code": 137, "disruption": "Preempted"}, "Checking", 0, True),
+    ],
+)
+def test_how_an_attempt_ends_decides_what_follows(ending, phase, retries, starts_again):
+    job = training().ended(**ending)
+    assert (job.status.phase, job.status.retries, bool(job.created)) == (phase, retries, starts_again)
+
+
+def test_retries_back_off_and_run_out():
+    job = training(maxRetries=1).ended(failure(Reason.CRASHED), code=1)
+    assert job.decision.wake == NOW + timedelta(seconds=10)
+    assert not job.decide(9).created
+    assert job.decide(10).created
+    job.ended(CHECKED).ended(failure(Reason.CRASHED), code=1)
+    assert (job.status.phase, job.status.message[:24]) == ("Failed", "Gave up after 1 retries.")
+
+
+def test_a_gpu_that_runs_out_of_memory_gets_half_the_micro_batch():
+    job = training().ended(failure(Reason.OUT_OF_MEMORY, "CUDA out of memory"), code=1)
+    assert (job.status.plan.micro_batch_tokens, job.status.retries, len(job.created)) == (1000, 0, 1)
+
+
+def test_a_suspended_job_creates_nothing():
+    job = Job(suspend=True)
+    assert (job.status.phase, job.decision.create) == ("Suspended", [])
