@@ -43,6 +43,7 @@ def test_check_fails_on_an_output_that_cannot_be_written(tmp_path, tiny_model, s
     assert status["reason"] == "AccessDenied"
 
 
+@pytest.mark.long
 def test_a_base_model_learns_a_given_template_and_its_export_stops(tmp_path):
     base = save_tiny_model(
         tmp_path / "base", tokenizer=tiny_tokenizer(template=None, eos="</s>"), tie_word_embeddings=False

@@ -105,6 +105,7 @@ def test_a_gate_fails_a_job_and_later_edits_judge_and_export_again_with_no_train
     assert AutoTokenizer.from_pretrained(again["result"]["modelUri"]).chat_template == TEMPLATE
 
 
+@pytest.mark.long
 def test_a_pipeline_in_one_file_with_early_stopping_and_the_best_checkpoint(tmp_path, tiny_model):
     spec = local_spec(tmp_path, tiny_model)
     overfit = {

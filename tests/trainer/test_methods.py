@@ -58,6 +58,9 @@ def spec_for(method, base):
     return spec_with(**changes, method={"lora": {"rank": 2} | (LORAS | SPECIAL)[method][0]}, output={"merge": True})
 
 
+pytestmark = pytest.mark.long
+
+
 @pytest.fixture(scope="module")
 def outcomes(tmp_path_factory):
     top, tokenizer = tmp_path_factory.mktemp("methods"), tiny_tokenizer()

@@ -62,6 +62,9 @@ def name_of(case):
     return "-".join(map(str, case))
 
 
+pytestmark = pytest.mark.long
+
+
 @pytest.fixture(scope="module")
 def outcomes(tmp_path_factory):
     top = tmp_path_factory.mktemp("objectives")

@@ -98,6 +98,7 @@ def test_a_listing_goes_past_a_thousand_keys(proxy, bucket):
     assert len(open_store(proxy.order(SPEC, 0), bucket.uri, None).entries("many")) == 1005
 
 
+@pytest.mark.long
 def test_training_goes_on_through_an_outage(proxy, bucket, tmp_path, tiny_model):
     changes = {"training": {"epochs": 20}, "checkpoints": {"everySteps": 5}, "output": {"uri": bucket.uri}}
     order = checked(proxy.order(local_spec(tmp_path, tiny_model, **changes), 2), tmp_path)[0]
