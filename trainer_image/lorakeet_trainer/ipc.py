@@ -13,7 +13,7 @@ from lorakeet.api.status import RolloutSample
 from lorakeet.api.termination import Termination
 from lorakeet_trainer.planning.sizes import Sizes
 from lorakeet_trainer.runs.eval_results import EvalResult, EvalResults
-from lorakeet_trainer.runs.record import ParameterNaming, TrainedTokens
+from lorakeet_trainer.runs.record import ParameterNaming, RunImages, TrainedTokens
 from lorakeet_trainer.storage.grader_access import GraderAccess
 
 
@@ -50,6 +50,9 @@ class WorkerConfig(Record):
     added_tokens: dict[str, int] = Field(default={})
     naming: ParameterNaming = ParameterNaming()
     trained_tokens: TrainedTokens = TrainedTokens()
+    images: RunImages | None = None
+    features: Path | None = None
+    """The folder of image features that earlier attempts cached."""
     balances_routers: bool = False
     closing_ids: list[int] = Field(default=[])
     tokens: Path
@@ -77,6 +80,9 @@ class ExportConfig(Record):
     model: Path
     naming: ParameterNaming = ParameterNaming()
     trained_tokens: TrainedTokens = TrainedTokens()
+    images: RunImages | None = None
+    tokens: Path | None = None
+    """The prepared files, which have the images and the processor to export."""
     eval_results: EvalResults = EvalResults()
     checkpoint: Path
     full_model: bool = True
@@ -158,6 +164,8 @@ class Computed(Record):
     event: Literal["computed"] = "computed"
     file: Path
     name: str
+    optional: bool = False
+    """Whether checkpoints go first, and the attempt may end without it."""
 
 
 class Saved(Record):

@@ -83,6 +83,7 @@ def build_children(
         network=_network_for(job.spec, output, job_class.network),
         timeouts=job_class.timeouts,
         limits=job_class.limits.for_pods(),
+        readable_prefixes=job_class.limits.prefixes(writing=False),
         model_cache=cache and path_of(cache),
         gpu_bytes=as_bytes(job_class.gpu.memory) if job_class.gpu.memory else None,
         exit_lookup=lookup and lookup.replace(stop=None, terminations=[]),  # It may not know their reasons either.

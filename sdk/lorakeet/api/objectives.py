@@ -40,6 +40,11 @@ class ObjectiveInfo:
     learning_rate_divisor: int = 1
     """The objective's default learning rate is the method's default divided by this."""
 
+    @property
+    def takes_images(self) -> bool:
+        """Reward models and teachers have no vision tower of their own, and plain text has no place for an image."""
+        return self.head == "lm" and self.row_type != "text" and "teacher" not in self.frozen_models
+
 
 OBJECTIVES: dict[ObjectiveType, ObjectiveInfo] = {
     "sft": ObjectiveInfo("completion", optional_metrics=_GENERATED),

@@ -31,6 +31,8 @@ class Columns(Strict):
     """The column with the tools that the model may call."""
     text: NewRun[Name | None] = None
     """The column with plain text. Every token of it is trained on."""
+    image: NewRun[Name | None] = None
+    """The column with an image or a list of images: paths relative to the data file, URIs, data URLs or bytes."""
 
     rules = (
         Rule(
@@ -42,7 +44,7 @@ class Columns(Strict):
         Rule(
             "!has(self.text) || !(has(self.prompt) || has(self.completion) || has(self.input) || has(self.history)"
             " || has(self.messages) || has(self.system) || has(self.tools) || has(self.chosen) || has(self.rejected)"
-            " || has(self.label))",
+            " || has(self.label) || has(self.image))",
             lambda columns: not columns.text or len(columns.to_json()) == 1,
             "text cannot be used with any other column",
         ),
@@ -103,6 +105,9 @@ class Data(Strict):
     """Compute the training loss on the prompts too. The validation loss stays on the completions. Only for sft."""
     max_length: NewRun[int | None] = Field(default=None, ge=2, le=1 << 24)
     """The maximum number of tokens in a row. Defaults to what the data needs, up to the model's context length."""
+    max_image_pixels: NewRun[int | None] = Field(default=None, ge=1024, le=1 << 26)
+    """The most pixels that the model sees of one image, summed over its tiles. Larger images are scaled down, also by
+    the exported processor. Defaults to the limit of the model's own processor."""
     on_too_long: NewRun[Literal["fail", "skip", "truncate"]] = "fail"
     """What to do with a conversation longer than maxLength. Plain text is always split, so none of it is lost."""
     on_invalid_row: NewRun[Literal["fail", "skip"]] = "fail"

@@ -149,6 +149,9 @@ class Method(Strict):
     """The adapter's settings, for type: lora."""
     freeze: NewRun[Freeze] = Freeze()
     """The layers to train, for type: freeze."""
+    train_vision_tower: NewRun[bool] = False
+    """Also train the vision tower and its projector, by the same method. Every step then encodes its images again.
+    Only for type: lora or full, on rows with images."""
 
     rules = (
         Rule(
@@ -160,5 +163,10 @@ class Method(Strict):
             "!has(self.freeze) || (has(self.type) && self.type == 'freeze')",
             lambda method: "freeze" not in method.model_fields_set or method.type == "freeze",
             "freeze is only for type: freeze; set that, or remove it",
+        ),
+        Rule(
+            "!(has(self.trainVisionTower) && self.trainVisionTower && has(self.type) && self.type == 'freeze')",
+            lambda method: not (method.train_vision_tower and method.type == "freeze"),
+            "trainVisionTower is only for type: lora or full; remove it",
         ),
     )

@@ -72,6 +72,10 @@ class DataCounts(Record):
     """The number of validation rows."""
     test_rows: Count | None = None
     """The number of test rows."""
+    images: Count | None = None
+    """The number of distinct images in the training and validation rows."""
+    image_tokens: Count | None = None
+    """The number of tokens in the training rows that stand for images. They are part of `tokens`."""
     skipped_rows: Count = 0
     """The number of rows skipped because of data.onInvalidRow or data.onTooLong."""
     truncated_rows: Count = 0

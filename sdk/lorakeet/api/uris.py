@@ -9,6 +9,7 @@ from pydantic import Field
 from lorakeet.api.base import DNS_NAME, Rule
 
 BUCKET_SCHEMES = ("s3", "gs", "az")
+IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif")
 
 _PATH = r"(/[^\x00-\x1f]*)?"
 _REPOSITORY = r"[A-Za-z0-9][-A-Za-z0-9._]*/[A-Za-z0-9][-A-Za-z0-9._]*"

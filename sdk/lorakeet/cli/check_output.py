@@ -40,6 +40,8 @@ def print_check_result(status: Status, result: CheckResult, console: Console) ->
         fraction = data.labelled_tokens / data.tokens
         trained = f", of which {data.labelled_tokens:,} are trained ({fraction:.1%})"
         lines.append(f"Tokens  {data.tokens:,}{trained if fraction else ' in prompts'}")
+    if data.images:
+        lines.append(f"Images  {data.images:,}, which are {data.image_tokens or 0:,} of the training tokens")
     if plan.total_steps:
         lines.append(f"Steps   {plan.total_steps:,}")
         lines.append(f"Trains  {plan.trainable_parameters:,} of {plan.total_parameters:,} parameters")

@@ -70,6 +70,8 @@ class TrainerConfig(PodConfig):
     name: str
     spec: Spec
     sweep: SweepContext | None = None
+    readable_prefixes: list[str] | None = None
+    """The URI prefixes that a row's images must be under, or None for any. `limits` omits those of some schemes."""
     gpu_bytes: int | None = None
     run_id: str | None = None
     pins: Pins | None = None

@@ -23,9 +23,9 @@ _CHECKPOINT_FILE = re.compile(
     r"|\.[0-9a-f]{32}\.part)"
 )
 _RUN_FILE = re.compile(
-    r"(run|sweep|\.deleting)\.json|report\.html|chosen-checkpoint\.txt|(metrics|predictions|samples)\.jsonl"
+    r"(run|sweep|thumbnails|\.deleting)\.json|report\.html|chosen-checkpoint\.txt|(metrics|predictions|samples)\.jsonl"
     r"|logs/node-\d+\.jsonl|(endings|usage)/[-a-z0-9]+\.json|evaluations/(base-)?[0-9a-f]+\.json\.gz|reference/part-\d+\.npz"
-    r"|\.probe-[0-9a-f]{32}|(.*/)?\.[0-9a-f]{32}\.part"
+    r"|prepared/features/[0-9a-f]+\.npz|\.probe-[0-9a-f]{32}|(.*/)?\.[0-9a-f]{32}\.part"
 )
 _MODEL_FOLDERS = [MODEL, *(f"{MODEL}-{each}" for each in ("bfloat16", "float16", "float32", "default"))]
 

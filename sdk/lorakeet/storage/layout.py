@@ -8,6 +8,7 @@ RUN_RECORD = "run.json"
 METRICS = "metrics.jsonl"
 REPORT = "report.html"
 PREDICTIONS = "predictions.jsonl"
+THUMBNAILS = "thumbnails.json"
 SWEEP_RECORD = "sweep.json"  # In the run of a sweep's winner.
 PUBLISHED = "published"  # An empty file, in a run whose result was published.
 CHECKPOINT_MANIFEST = "commit.json"

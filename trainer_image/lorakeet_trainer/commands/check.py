@@ -13,6 +13,7 @@ from lorakeet.protocol.check_result import CheckResult, Span
 from lorakeet.protocol.pod_status import PodStatus
 from lorakeet.protocol.trainer_config import TrainerConfig
 from lorakeet_trainer.data.dataset import TokenDataset, TokenSequence
+from lorakeet_trainer.data.image_tokens import decode_prompt
 from lorakeet_trainer.preflight.eval_config import check_graders
 from lorakeet_trainer.preflight.run import make_record, pin_inputs, pod_status_with_plan
 from lorakeet_trainer.runs.directory import check_writable, open_run_folder
@@ -57,7 +58,7 @@ def _spans(sequence: TokenSequence, tokenizer: Tokenizer, trains_labels: bool) -
     for in_loss, run in groupby(sequence.loss_mask):
         end += len(list(run))
         # Decode from the start each time, because a tokenizer may drop a leading space.
-        text = tokenizer.decode(sequence.ids[:end].tolist(), skip_special_tokens=False)
+        text = decode_prompt(tokenizer, sequence.ids[:end])
         spans.append(Span(text=text[offset:], trained=bool(in_loss) and trains_labels))
         offset = len(text)
     return spans

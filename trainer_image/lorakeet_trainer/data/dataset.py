@@ -1,6 +1,6 @@
 """The tokenized dataset: flat arrays on disk, which ranks memory-map instead of loading.
 
-ids.bin       uint32   the token ids of all sequences, concatenated
+ids.bin       uint32   the token ids of all sequences, concatenated; image_tokens.py describes those of images
 weights.bin   uint8    the loss mask, one entry per token
 index.npz     sequence_starts: offsets into both .bin files; row_starts: offsets into sequence_starts;
               row_labels: each row's count of labelled tokens; train and validation: row numbers
@@ -22,6 +22,7 @@ from numpy.typing import NDArray
 
 from lorakeet.api.base import Json
 from lorakeet.protocol.check_result import HistogramBin
+from lorakeet_trainer.data.image_tokens import distinct_images, is_image
 from lorakeet_trainer.data.types import Tokens
 
 Indices = NDArray[np.int64]
@@ -41,8 +42,8 @@ class TokenSequence(NamedTuple):
         return cls(np.append(prompt, completion).astype(np.uint32), loss_mask)
 
     def fully_labelled(self) -> "TokenSequence":
-        """Labels every token but the first, which nothing predicts."""
-        return self._replace(loss_mask=(np.arange(len(self.ids)) > 0).astype(np.uint8))
+        """Labels every token but the first, which nothing predicts, and those of images."""
+        return self._replace(loss_mask=((np.arange(len(self.ids)) > 0) & ~is_image(self.ids)).astype(np.uint8))
 
 
 class ScoredSequence(TokenSequence):
@@ -140,6 +141,9 @@ class TokenDataset:
             for number in range(self.row_starts[row], self.row_starts[row + 1])
         )
         return [TokenSequence(np.asarray(self.ids[span]), np.asarray(self.loss_mask[span])) for span in spans]
+
+    def images_of(self, rows: Iterable[int]) -> set[int]:
+        return {number for row in rows for each in self.sequences([row]) for number in distinct_images(each.ids)}
 
     @cached_property
     def _column_offsets(self) -> Indices:

@@ -12,6 +12,8 @@ TEMPLATE_CHARACTERS = 1 << 20
 RENDERED_CHARACTERS = 4 * ROW_CHARACTERS
 RENDER_SECONDS = 5
 WORKER_BYTES = 4 << 30
+IMAGE_BYTES = 32 << 20
+IMAGE_PIXELS = 64_000_000
 
 
 def max_uncompressed_bytes(compressed_bytes: int) -> int:

@@ -26,3 +26,12 @@ def validation_mask(hashes: NDArray[np.uint64], fraction: float | None) -> NDArr
     count = min(max(1, round(fraction * len(distinct))), len(distinct) - 1) if fraction else 0
     mask: NDArray[np.bool_] = hashes < distinct[count]
     return mask
+
+
+def grouped_by_image(hashes: NDArray[np.uint64], image_hashes: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """Gives the rows about an image one hash, so that no held-out image is trained on.
+
+    An image in over a tenth of the rows, such as a logo, groups nothing: holding it out would cost too many rows.
+    """
+    _, groups, sizes = np.unique(image_hashes, return_inverse=True, return_counts=True)
+    return np.where((image_hashes > 0) & (sizes[groups] * DEFAULT_MIN_ROWS <= len(hashes)), image_hashes, hashes)

@@ -10,6 +10,9 @@ from lorakeet.api.base import Json
 CORRECTED = "corrected"
 """A sentinel passed to `warn` but never shown: semantics version 1 (runs/run_id.py) read this input differently."""
 
+IMAGE_MARK = "\ufdd4"
+"""Stands for an image in a message's content. It is a Unicode noncharacter, which no text should contain."""
+
 _CANONICAL = json.JSONEncoder(ensure_ascii=False, sort_keys=True, check_circular=False)
 
 
@@ -31,6 +34,10 @@ class RowFormatError(RowError):
     def __init__(self, message: str, suggestion: dict[str, str] | None = None) -> None:
         super().__init__(message)
         self.suggestion = suggestion or {}
+
+
+class ImageError(Exception):
+    """An image cannot be used. The message gives the cause and the remedy; the handler prepends the image's name."""
 
 
 class TooLongError(RowError):
@@ -55,6 +62,8 @@ class Conversation:
     trained: list[int]
     """The indices of the messages to train on."""
     tools: list[Json] | None = None
+    images: tuple[int, ...] = ()
+    """The number of the image at each IMAGE_MARK in the messages' content."""
 
     @cached_property
     def as_json(self) -> str:

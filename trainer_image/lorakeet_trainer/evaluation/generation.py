@@ -18,6 +18,7 @@ from transformers import GenerationConfig, LogitsProcessorList
 
 from lorakeet_trainer.data.batching.attention_layout import to_device
 from lorakeet_trainer.data.eval_prompts import EvalPrompt
+from lorakeet_trainer.data.image_tokens import without_images
 from lorakeet_trainer.evaluation.cache_probe import max_cached_length
 from lorakeet_trainer.evaluation.continuous_batching import run_to_completion
 from lorakeet_trainer.evaluation.kv_cache import KvCache
@@ -94,7 +95,7 @@ def complete_rows(
     """Fills in every row's completion and logprobs, on every rank."""
     model, group = settings.model, settings.group
     settings = settings._replace(synced=settings.synced and group.size > 1)
-    max_length = max_cached_length(model, max((row.prompt for row in rows), key=len), group)
+    max_length = max_cached_length(model, without_images(max((row.prompt for row in rows), key=len)), group)
     short, long, padded = _split_by_path(rows, max_length, model.long_rope.threshold)
     reported = 0
 
@@ -172,8 +173,11 @@ def _complete_padded(settings: GenerationSettings, rows: list[Row], on_progress:
             for index, row in enumerate(batch):
                 ids[index, -len(row.prompt) :], mask[index, -len(row.prompt) :] = row.prompt, 1
             processors = [_logits_processor(settings.sampling, batch, width, limit)] if settings.sampling else []
+            inputs = {"input_ids": torch.from_numpy(ids).to(group.device)}
+            if model.images:
+                inputs = model.images.for_padded(inputs["input_ids"], ids.ravel().astype(np.uint32))
             output = model.base.generate(
-                input_ids=torch.from_numpy(ids).to(group.device),
+                **inputs,
                 attention_mask=torch.from_numpy(mask).to(group.device),
                 max_new_tokens=limit,
                 logits_processor=LogitsProcessorList(processors),

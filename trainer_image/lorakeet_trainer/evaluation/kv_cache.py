@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -21,12 +21,17 @@ from transformers import AttentionInterface
 
 from lorakeet_trainer.data.batching.attention_layout import AttentionLayout, Block, to_device
 from lorakeet_trainer.data.batching.prefix_tree import PrefixTree, build_tree
+from lorakeet_trainer.data.dataset import Indices
 from lorakeet_trainer.evaluation.decode_attention import DecodeLayout, decode_attention
 from lorakeet_trainer.evaluation.scheduler import Row, Step
+from lorakeet_trainer.models.attention.bidirectional import ImageSpans
 from lorakeet_trainer.models.attention.kernel_selection import LayerShape
 from lorakeet_trainer.models.attention.tree_attention import attend
 from lorakeet_trainer.models.logprob_model import LogProbModel
 from lorakeet_trainer.models.rope_scaling import scale_by_position
+
+if TYPE_CHECKING:
+    from lorakeet_trainer.models.vision.inputs import ImageInputs
 
 _NAME = "lorakeet_cached"
 
@@ -79,14 +84,34 @@ class KvCache:
         ids, positions, written = to_device(np.ascontiguousarray(tokens), self.device).unbind()
         wanted = to_device(last_tokens, self.device)
 
-        previous = _current_pass.set(_Pass(self, positions, written, prefill, decode))
+        inputs, spans = {"input_ids": ids[None], "position_ids": positions[None]}, None
+        if images := self.model.images:
+            axes = _image_positions(images, step, tree if step.entering else None, rows[len(step.entering) :])
+            inputs |= images.for_packed(ids, tokens[0].astype(np.uint32), axes)
+            spans = images.spans(tree, self.device, step.cached) if step.entering else None
+
+        previous = _current_pass.set(_Pass(self, positions, written, prefill, decode, spans))
         try:
             # Not every model takes `logits_to_keep`, so the head's input is cut down instead.
             with self.model.head.register_forward_pre_hook(lambda _, args: args[0].index_select(1, wanted)):
-                output = self.model.base(input_ids=ids[None], position_ids=positions[None], use_cache=False)
+                output = self.model.base(**inputs, use_cache=False)
         finally:
             _current_pass.reset(previous)
         return rows, output.logits[0]
+
+
+def _image_positions(images: "ImageInputs", step: Step, tree: PrefixTree | None, decoding: list[Row]) -> Indices | None:
+    """Returns the pass's position ids, [axes, tokens], or None if each is the token's index in its row."""
+    prefill = images.tree_positions(tree) if tree else None
+    if tree and prefill is not None:
+        for row, path in zip(step.entering, tree.paths, strict=True):
+            row.position_offset = int(prefill[:, path].max()) + 1 - len(path)
+    elif any(row.position_offset for row in decoding):
+        prefill = np.tile(tree.positions if tree else np.zeros(0, np.int64), (images.axes, 1))
+    else:
+        return None
+    latest = np.array([row.length - 1 + row.position_offset for row in decoding], np.int64)
+    return np.concatenate([prefill[:, step.cached :], np.tile(latest, (len(prefill), 1))], axis=1)
 
 
 @dataclass(frozen=True)
@@ -96,6 +121,7 @@ class _Pass:
     slots: Tensor  # [tokens]
     prefill: _PrefillLayout | None
     decode: DecodeLayout | None
+    images: ImageSpans | None
     seen: WeakValueDictionary[int, object] = field(default_factory=WeakValueDictionary)
     """The attention modules and key tensors of this pass so far, by id."""
 
@@ -142,7 +168,11 @@ def _attention(
         shape = LayerShape(value.dtype, *sizes, bool(sliding_window), bool(softcap), s_aux is not None)
         kernel = current.cache.model.selector.kernel_for(shape, value.device)(layout, scale, sliding_window, softcap)
         queries = F.pad(query[:count], (0, 0, 0, 0, layout.skipped, 0))  # Kernels index queries by place in the tree.
-        outputs.append(attend(queries, key, value, kernel, s_aux)[-count:])
+        output = attend(queries, key, value, kernel, s_aux)[-count:]
+        if current.images and module in current.images.layers:
+            output = F.pad(output, (0, 0, 0, 0, layout.skipped, 0))
+            output = current.images.attend(output, queries, key, value, scale, sliding_window)[-count:]
+        outputs.append(output)
     if current.decode:
         queries = query[count:].transpose(0, 1)
         outputs.append(decode_attention(queries, keys, values, current.decode, scale, sliding_window, softcap, s_aux))
@@ -156,7 +186,7 @@ AttentionInterface.register(_NAME, _attention)
 def cached_attention(model: LogProbModel) -> Iterator[None]:
     attention = model.attention
     model.set_attention("padded")  # Clears what the last training batch left in the fused layers.
-    model.model.set_attn_implementation(_NAME)
+    model.set_implementation(_NAME)
     try:
         with torch.no_grad(), model.autocast():
             model.fusion.begin_pass()

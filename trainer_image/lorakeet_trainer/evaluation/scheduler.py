@@ -27,6 +27,8 @@ class Row:
     slots: Indices = field(default_factory=lambda: np.zeros(0, np.int64))  # [max_length], by position
     logprobs: list[float] = field(default_factory=list)
     """For a sampled completion: each token's log-probability in the distribution that it was drawn from."""
+    position_offset: int = 0
+    """A completion token's position minus its index. With several axes, an image spans fewer positions than tokens."""
 
     @property
     def length(self) -> int:

@@ -10,6 +10,7 @@ from lorakeet.api.spec_evaluation import MATCHES, UNBOUNDED, Evaluation
 from lorakeet.api.spec_graders import Grader
 from lorakeet.api.termination import shorten
 from lorakeet_trainer.data.eval_prompts import EvalPrompt, decode_completion
+from lorakeet_trainer.data.image_tokens import decode_prompt
 from lorakeet_trainer.evaluation.classes import class_report, macro_f1, macro_f1_interval
 from lorakeet_trainer.evaluation.graders.grade import grade
 from lorakeet_trainer.evaluation.statistics import Floats, difference_interval, fraction_interval, mean_interval
@@ -23,7 +24,7 @@ def decoded(decoder: Tokenizer, stop_ids: list[int], row: int, item: EvalPrompt,
     """Returns the generated tokens `ids`, their prompt and their reference as text."""
     return Completion(
         row=row,
-        prompt=decoder.decode(item.prompt.tolist(), skip_special_tokens=False),
+        prompt=decode_prompt(decoder, item.prompt),
         reference=decode_completion(decoder, item.expected.tolist(), stop_ids),
         text=decode_completion(decoder, ids, stop_ids),
         stopped=ids[-1] in stop_ids,

@@ -53,6 +53,10 @@ def model_card(record: RunRecord, uri: str, adapter_config: Json | None) -> str:
         load, serve = _as_classifier(load), "# Use it in a PPO job, as objective.ppo.rewardModel."
     load = load.replace("import AutoModelForCausalLM", f"import {record.naming.auto_class}")
     load = load.replace("= AutoModelForCausalLM.", f"= {record.naming.auto_class}.")
+    if record.images:
+        load = load.replace("tokenizer = ", "processor = ").replace("AutoTokenizer", "AutoProcessor")
+        if adapter_config and record.spec["data"].get("maxImagePixels"):
+            serve += "\n# vLLM uses the base's processor. Pass the adapter's size limit in --mm-processor-kwargs."
     return f"""---
 {yaml.safe_dump(header | ({"base_model": hub_id} if hub_id else {}))}---
 
@@ -100,6 +104,8 @@ def _adapter_snippets(record: RunRecord, hub_id: str | None, config: Json) -> tu
         "nf4": 'load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True',
         "int8": "load_in_8bit=True",  # Stock bitsandbytes also quantizes inputs, so keep its outlier threshold.
     }.get(model["quantization"])
+    if bnb_arguments and record.images:
+        bnb_arguments += f", llm_int8_skip_modules={record.images.unquantized}"
     arguments = [f'"{hub_id}", revision="{record.pins.model}"' if hub_id else '"path/to/base"']
     settings = f"BitsAndBytesConfig({bnb_arguments})" if bnb_arguments else ""
     if unpacked := UNPACKED.get(record.footprint.stored_format or ""):

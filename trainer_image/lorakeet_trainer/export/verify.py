@@ -13,6 +13,9 @@ from torch import Tensor
 from transformers import AutoConfig, AutoModelForSequenceClassification
 
 from lorakeet.api.reasons import JobError, Reason
+from lorakeet.storage.layout import TOKENIZER
+from lorakeet_trainer.data.image_tokens import IMAGE
+from lorakeet_trainer.data.images.archive import ImageArchive
 from lorakeet_trainer.export.disk_offload import move_layer_by_layer, weights_in_files
 from lorakeet_trainer.ipc import ExportConfig
 from lorakeet_trainer.models.auto_classes import auto_class
@@ -49,7 +52,7 @@ def _load(job: ExportConfig, device_map: str, *, full_model: bool) -> Any:
         folder,
         config=config,
         dtype=dtype,
-        **quantization_options(config, quantization, dtype),
+        **quantization_options(config, quantization, dtype, job.images),
         device_map=device_map,
         attn_implementation="eager" if capped else None,
         trust_remote_code=trust,
@@ -87,9 +90,38 @@ def _token_scores(model: Any, job: ExportConfig, row: list[int]) -> Tensor:
         with model.score.register_forward_hook(lambda _module, _inputs, output: values.append(output)):
             model(input_ids=ids, use_cache=False)
         return values[0][0, :-1, 0].float().cpu()
-    logits: Tensor = model(input_ids=ids[:, :-1], use_cache=False).logits[0].float()
+    if _has_image(row):
+        logits, ids = _logits_after_image(model, job, row, ids.device)
+    else:
+        logits = model(input_ids=ids[:, :-1], use_cache=False).logits[0].float()
     temperature = job.spec.objective.rollouts.temperature if job.spec.objective.rollouts else 1
     return (logits / temperature).log_softmax(dim=1).cpu().gather(1, ids.cpu()[0, 1:, None]).squeeze(1)
+
+
+def _has_image(row: list[int]) -> bool:
+    return max(row) >= IMAGE
+
+
+def _logits_after_image(model: Any, job: ExportConfig, row: list[int], device: torch.device) -> tuple[Tensor, Tensor]:
+    """Returns [tokens, vocabulary] and the ids, [1, 1 + tokens]. The pixels come from the exported processor."""
+    from lorakeet_trainer.models.vision.processor import load_processor
+    from lorakeet_trainer.models.vision.sample import process_sample
+
+    assert job.tokens
+    processor = load_processor(job.tokens / TOKENIZER, trust_remote_code=job.spec.model.trust_remote_code)
+    sample = process_sample(row, processor, ImageArchive.open(job.tokens), model.config.image_token_id)
+    inputs, count = {name: value.to(device) for name, value in sample.inputs.items()}, sample.tokens_after + 1
+    logits = model(**inputs, logits_to_keep=count, use_cache=False).logits
+    return logits[0, -count:-1].float(), inputs["input_ids"][:, -count:]
+
+
+def _only_images(job: ExportConfig) -> ExportConfig:
+    """Keeps only the reference rows with an image, whose error would be averaged away among the others."""
+    before, after = (
+        each.replace(reference=[row for row in each.reference if _has_image(row.ids)])
+        for each in (job.eval_results.before, job.eval_results.after)
+    )
+    return job.replace(eval_results=job.eval_results.replace(before=before, after=after))
 
 
 def _distance(scores: Tensor, result: EvalResult) -> float:
@@ -117,7 +149,7 @@ def verify_export(job: ExportConfig, *, full_model: bool) -> float:
     try:
         with tempfile.TemporaryDirectory(dir=job.failure.parent) as offload:
             model = _export(job, Path(offload), full_model=full_model)
-            scores = torch.cat([_token_scores(model, job, row.ids) for row in rows])
+            by_row = [_token_scores(model, job, row.ids) for row in rows]
     except Exception as error:  # A user who loaded the export would get the same error.
         if classify_infra_error(error):
             raise
@@ -125,7 +157,11 @@ def verify_export(job: ExportConfig, *, full_model: bool) -> float:
         raise JobError(Reason.EXPORT_MISMATCH, message) from error
     rounded = full_model and job.dtype != "float32"
     in_fp32 = job.plan.precision == job.eval_results.after.precision == "fp32" and not rounded
-    if mismatch := _mismatch(scores, job, in_fp32=in_fp32):
+    scores = torch.cat(by_row)
+    mismatch = _mismatch(scores, job, in_fp32=in_fp32)
+    if not mismatch and _has_image(rows[-1].ids):
+        mismatch = _mismatch(by_row[-1], _only_images(job), in_fp32=in_fp32)
+    if mismatch:
         remedy = "Set output.dtype: float32." if rounded else "Try runtime.attention: padded, with a new runKey."
         raise JobError(Reason.EXPORT_MISMATCH, f"{subject} {mismatch}. {kept} {remedy}")
     return _distance(scores, job.eval_results.after)

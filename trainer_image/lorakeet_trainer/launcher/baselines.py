@@ -13,6 +13,7 @@ from lorakeet.api.spec_hash import fingerprint
 from lorakeet.protocol.trainer_config import TrainerConfig
 from lorakeet.storage.store import Store
 from lorakeet_trainer.data.dataset import TokenDataset
+from lorakeet_trainer.data.images.archive import ImageArchive
 from lorakeet_trainer.runs.directory import MAX_SEARCHED_RUNS, open_run_folder, open_trial_folder, stored_run_ids
 from lorakeet_trainer.runs.eval_results import generation_hash
 from lorakeet_trainer.runs.eval_rows import baseline_name, read_eval_rows
@@ -29,6 +30,10 @@ def baseline_key(config: TrainerConfig, record: RunRecord, split: Split, tokens:
         for ids, loss_mask in dataset.sequences([row]):
             digest.update(b"%d:%b%b" % (len(ids), ids.tobytes(), loss_mask.tobytes()))
         digest.update(json.dumps(dataset.columns(row) if reads_columns else None).encode())
+    if record.images:
+        archive = ImageArchive.open(tokens)
+        digest.update(archive.digests[sorted(dataset.images_of(dataset.validation))].tobytes())
+        digest.update(str(spec.data.max_image_pixels).encode())
     models = record.pins.replace(data="", output="").to_json()
     tokens_and_precision = [record.trained_tokens.to_json(), record.stop_ids, config.plan.precision]
     objective = [record.spec["objective"], spec.training.seed if spec.objective.rollouts else None]

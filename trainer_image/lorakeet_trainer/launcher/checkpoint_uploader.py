@@ -65,6 +65,7 @@ class CheckpointUploader:
         self._changed = threading.Condition()
         self._pending: list[_PendingCheckpoint] = []
         self._files: list[tuple[Path, str]] = []
+        self._optional_files: list[tuple[Path, str]] = []
         self._closing = self._urgent = False
         self._timeout_seconds = self._closed_at = 0.0
         self._error: Exception | None = None
@@ -80,9 +81,9 @@ class CheckpointUploader:
                 self._evict(min(self._keep, max(1, MAX_PENDING_BYTES // size)))
             self._changed.notify()
 
-    def add_file(self, source: Path, name: str) -> None:
+    def add_file(self, source: Path, name: str, *, optional: bool = False) -> None:
         with self._changed:
-            self._files.append((source, name))
+            (self._optional_files if optional else self._files).append((source, name))
             self._changed.notify()
 
     def _evict(self, count: int) -> None:
@@ -107,11 +108,14 @@ class CheckpointUploader:
         if self._error:
             raise self._error
 
+    def _is_busy(self) -> bool:
+        return bool(self._pending or self._files or self._closing)
+
     def _upload_loop(self) -> None:
         failing_since = None
         while True:
             with self._changed:
-                self._changed.wait_for(lambda: self._pending or self._files or self._closing, _METRICS_INTERVAL_SECONDS)
+                self._changed.wait_for(lambda: self._is_busy() or self._optional_files, _METRICS_INTERVAL_SECONDS)
                 closing = self._closing
                 pending = self._pending.pop(-1 if self._urgent else 0) if self._pending else None
             try:
@@ -123,6 +127,10 @@ class CheckpointUploader:
                     self._requeue(pending)
                 if not self._pending and self._topology.node == 0:
                     write_metrics(self._folder, self._metrics_log.text())
+                while self._optional_files and not self._is_busy():
+                    self._check_inputs()
+                    self._folder.upload(*self._optional_files[0])
+                    del self._optional_files[0]
                 failing_since = None
             except Exception as error:
                 if failing_since is None and is_transient(error):

@@ -14,7 +14,7 @@ from lorakeet_trainer.export.finalize import chosen_checkpoint
 from lorakeet_trainer.ipc import Resume, WorkerConfig
 from lorakeet_trainer.launcher.baselines import baseline_key, fetch_baselines
 from lorakeet_trainer.runs.checkpoints import CheckpointManifest, best_of, fetch_newest, list_checkpoints, uncommit
-from lorakeet_trainer.runs.directory import METRICS, REFERENCE, DamagedError, fetch_verified, read_record
+from lorakeet_trainer.runs.directory import FEATURES, METRICS, REFERENCE, DamagedError, fetch_verified, read_record
 from lorakeet_trainer.runs.record import RunRecord
 from lorakeet_trainer.runs.run_id import with_resolved_defaults
 from lorakeet_trainer.storage.grader_access import grader_access
@@ -70,12 +70,14 @@ def download_inputs(
         base_revision=record.pins.model if hub_repo else None,
         model=model,
         extra_models=others,
-        reference=_fetch_reference(folder, scratch) if needs_reference else None,
+        reference=_fetch_cache(folder, REFERENCE, scratch) if needs_reference else None,
         closing_ids=record.closing_ids,
         stop_ids=record.stop_ids,
         added_tokens=record.added_tokens,
         naming=record.naming,
         trained_tokens=record.trained_tokens,
+        images=record.images,
+        features=_fetch_cache(folder, FEATURES, scratch) if record.images else None,
         balances_routers=record.balances_routers,
         tokens=tokens,
         staging=scratch / "staging",
@@ -115,9 +117,9 @@ def download_inputs(
     return DownloadedInputs(record, worker_config.replace(resume=resume), stored.manifest, metrics, in_use)
 
 
-def _fetch_reference(folder: Store, scratch: Path) -> Path:
-    names = [Path(entry.name).name for entry in folder.entries(REFERENCE) if entry.name.endswith(".npz")]
-    return folder.fetch_folder(REFERENCE, names, scratch)
+def _fetch_cache(folder: Store, directory: str, scratch: Path) -> Path:
+    names = [Path(entry.name).name for entry in folder.entries(directory) if entry.name.endswith(".npz")]
+    return folder.fetch_folder(directory, names, scratch)
 
 
 def _local_copy(directory: Path, scratch: Path) -> Path:

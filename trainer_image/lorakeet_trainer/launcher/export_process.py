@@ -29,6 +29,8 @@ def run_exporter(
         model=worker_config.model,
         naming=worker_config.naming,
         trained_tokens=worker_config.trained_tokens,
+        images=worker_config.images,
+        tokens=worker_config.tokens,
         eval_results=eval_results,
         checkpoint=checkpoint,
         full_model=full_model,

@@ -248,7 +248,7 @@ class Supervisor:
                 self._reporter.update(progress=self._metrics_log.progress(), activity="")
             case Computed():
                 assert self._uploader
-                self._uploader.add_file(event.file, event.name)
+                self._uploader.add_file(event.file, event.name, optional=event.optional)
             case Saved():
                 self._saved[event.folder].append(event)
                 if event.writer is None or len(self._saved[event.folder]) == self._topology.ranks_per_node:

@@ -16,6 +16,7 @@ from lorakeet_trainer.data.batching.collate import collate
 from lorakeet_trainer.data.batching.prefix_tree import Ids
 from lorakeet_trainer.data.batching.scan_layout import MIN_SAVED, MIN_SHARED
 from lorakeet_trainer.data.dataset import TokenSequence
+from lorakeet_trainer.data.image_tokens import without_images
 from lorakeet_trainer.models.attention.kernel import UnsupportedAttentionError
 from lorakeet_trainer.models.attention.kernel_selection import (
     KernelSelector,
@@ -51,14 +52,15 @@ def choose_attention(
     if requested == "flash" and no_flash:
         raise JobError(Reason.INVALID_SPEC, f"runtime.attention: flash cannot be used: {no_flash}. Remove it.")
 
-    ids = np.resize(sample.ids, 24)
+    text = without_images(sample.ids)
+    ids = np.resize(text, 24)
     rows = _as_sequences(ids[:12], ids[:4:-1], np.concatenate([ids[:5], ids[:14:-1]]), ids[:9])
     model.set_attention("padded")
     with without_newer_flash():
         expected, logits = model.hidden_states(collate(rows, group.device, "padded"))
         _check_head(model, expected[0], logits)
         # The last row is a prefix of the first, so a causal model gives both the same hidden states.
-        lookahead_error = _relative_errors(expected[-8:], expected[:8]).median()
+        lookahead_error = relative_errors(expected[-8:], expected[:8]).median()
         if lookahead_error > (1e-3 if model.dtype == torch.float32 else 0.2):
             raise not_causal(None, "its tokens see later ones")
         if requested == "padded":
@@ -72,11 +74,11 @@ def choose_attention(
     model.set_attention("sdpa")
     problem = _check_small_batch(model, rows, expected, longest)
     # Every rank must run the same forward passes, as ZeRO-3 requires.
-    if not _on_any_rank(problem, group) and _cross_row_leak(model, ids, group.device) > noise_floor:
+    if not on_any_rank(problem, group) and _cross_row_leak(model, ids, group.device) > noise_floor:
         problem = "rows in a packed batch affect each other"
-    if not _on_any_rank(problem, group):
-        problem = _check_full_batch(model, sample.ids, longest, batch_tokens, group.device)
-    if not _on_any_rank(problem, group):
+    if not on_any_rank(problem, group):
+        problem = _check_full_batch(model, text, longest, batch_tokens, group.device)
+    if not on_any_rank(problem, group):
         model.set_attention("flash" if model.selector.uses_flash else "sdpa")
         return model.selector.warnings
     problem = problem or "the check failed on another rank"
@@ -87,7 +89,7 @@ def choose_attention(
     return [f"This model trains on padded batches, which is slower: {problem}."]
 
 
-def _on_any_rank(problem: str | None, group: RankGroup) -> bool:
+def on_any_rank(problem: str | None, group: RankGroup) -> bool:
     return bool(group.all_sum(torch.tensor(float(problem is not None), device=group.device)))
 
 
@@ -95,7 +97,7 @@ def _as_sequences(*rows: Ids) -> list[TokenSequence]:
     return [TokenSequence(row, np.ones(len(row), np.uint8)) for row in rows]
 
 
-def _relative_errors(actual: Tensor, expected: Tensor) -> Tensor:
+def relative_errors(actual: Tensor, expected: Tensor) -> Tensor:
     """Relative error per token, [tokens, width] -> [tokens], so that an error in a few tokens is not averaged away."""
     return torch.div((actual.float() - expected.float()).norm(dim=-1), expected.float().norm(dim=-1).clamp(min=1e-30))
 
@@ -108,7 +110,7 @@ def _cross_row_leak(model: LogProbModel, ids: Ids, device: torch.device) -> floa
         rows = [source[start : start + 4] for start in range(0, 20, 4) for source in (changed, ids)]
         hidden, _ = model.hidden_states(collate(_as_sequences(*rows), device, "padded"))  # In order, with no sharing.
         first_tokens.append(hidden.unflatten(0, (len(rows), -1))[1::2, 0])
-    return float(_relative_errors(first_tokens[0], first_tokens[1]).median())
+    return float(relative_errors(first_tokens[0], first_tokens[1]).median())
 
 
 def _check_small_batch(model: LogProbModel, rows: list[TokenSequence], expected: Tensor, longest: int) -> str | None:
@@ -130,7 +132,7 @@ def _check_small_batch(model: LogProbModel, rows: list[TokenSequence], expected:
     for name, window in attention_windows(model.config).items():
         if window < longest and window not in kernel_windows:
             return f"its {name} is not passed to its attention"
-    errors = _relative_errors(actual, expected)
+    errors = relative_errors(actual, expected)
     if model.dtype == torch.float32:
         agrees = bool((errors <= 1e-3).all())
     else:  # Rounding can route a token to another expert, so only each row's median error must be small.
@@ -161,7 +163,7 @@ def _check_full_batch(
                 model.hidden_states(collate([row], device, "padded", model.long_rope.threshold))[0] for row in rows[:2]
             ]
     model.fusion.tile(None)
-    errors = _relative_errors(actual, torch.cat(expected)).split([len(hidden) for hidden in expected])
+    errors = relative_errors(actual, torch.cat(expected)).split([len(hidden) for hidden in expected])
     # Medians of slices: a length threshold may affect only a row's end, and one token may go to another expert.
     worst = max(float(part.median()) for part in [errors[0], *errors[1].split(max(8, length // 8))] if len(part) > 4)
     agrees = worst <= (1e-3 if model.dtype == torch.float32 else 0.06)
@@ -175,7 +177,7 @@ def _check_head(model: LogProbModel, hidden: Tensor, model_logits: Tensor) -> No
     tolerance = 1e-3 if model.dtype == torch.float32 else 0.1
     # Some configs name a scale that the model applies before its head, or not at all.
     for transform in (model.logit_transform, LogitTransform()):
-        if raw.shape == model_logits.shape and _relative_errors(transform.apply(raw), model_logits) <= tolerance:
+        if raw.shape == model_logits.shape and relative_errors(transform.apply(raw), model_logits) <= tolerance:
             model.logit_transform = transform
             return
     message = "This model changes its logits in a way that the trainer does not support. Choose another model."

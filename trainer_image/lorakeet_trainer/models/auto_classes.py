@@ -10,8 +10,10 @@ def _class_in(auto: Any, config: Any) -> Any:
     return auto._model_mapping.get(type(config), None)
 
 
-def training_class(config: Any) -> Any:
-    """Prefers the text-only class, which loads no vision tower."""
+def training_class(config: Any, *, images: bool = False) -> Any:
+    """Without `images`, prefers the text-only class, which loads no vision tower."""
+    if images:
+        return serving_class(config)
     remote = "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or {})
     if remote or _class_in(AutoModelForCausalLM, config) or getattr(config, "is_encoder_decoder", False):
         return AutoModelForCausalLM

@@ -20,6 +20,7 @@ from lorakeet_trainer.models.quantization import quantization_options, quantize_
 from lorakeet_trainer.planning.autotune import cannot_shard
 from lorakeet_trainer.planning.deepspeed_config import zero_settings
 from lorakeet_trainer.process.errors import classify_infra_error
+from lorakeet_trainer.runs.record import RunImages
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _DROPOUT_FIELDS = re.compile(r"dropout|pdrop|layerdrop|jitter")
@@ -38,21 +39,25 @@ def sharding(spec: Spec, plan: Plan) -> Iterator[object]:
     yield settings
 
 
-def load_base(folder: Path, spec: Spec, plan: Plan, device: torch.device, *, scores: bool = False) -> Any:
+def load_base(
+    folder: Path, spec: Spec, plan: Plan, device: torch.device, *, scores: bool = False, images: RunImages | None = None
+) -> Any:
     """`scores` is for a reward model, which may have been saved without an LM head, or in TRL's wrapper."""
     name, trust = spec.model.uri, spec.model.trust_remote_code
     precision = _precision(spec, plan)
     config = AutoConfig.from_pretrained(folder, trust_remote_code=trust)
     _disable_dropout(config.get_text_config())
+    if images:
+        _disable_dropout(config.vision_config)
     sharded = plan.zero_stage == 3
     if sharded and stored_format(config):  # Preflight cannot detect this from an older run.json.
         raise cannot_shard(spec)
     try:
-        model, loading_info = training_class(config).from_pretrained(
+        model, loading_info = training_class(config, images=bool(images)).from_pretrained(
             folder,
             config=config,
             dtype=DTYPES[precision],
-            **quantization_options(config, spec.model.quantization, DTYPES[precision]),
+            **quantization_options(config, spec.model.quantization, DTYPES[precision], images),
             device_map=None if sharded else {"": device},
             trust_remote_code=trust,
             use_kernels=False,  # Otherwise model.train() would replace our fused layers with Hub kernels.

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from functools import cached_property
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
@@ -22,6 +22,9 @@ from lorakeet_trainer.models.recurrent.hf_interface import RecurrentLayers
 from lorakeet_trainer.models.rope_scaling import LongRope
 from lorakeet_trainer.planning.memory import head_chunk_rows
 
+if TYPE_CHECKING:
+    from lorakeet_trainer.models.vision.inputs import ImageInputs
+
 
 class LogProbModel(torch.nn.Module):
     def __init__(self, model: Any, dtype: torch.dtype, neftune_alpha: float = 0.0, *, logits: bool = True) -> None:
@@ -39,6 +42,7 @@ class LogProbModel(torch.nn.Module):
         self._context_slot = hf_interface.share_forward_context(decoder_of(self.base))
         self.fusion = FusedLayers()
         self.long_rope = LongRope(model)
+        self.images: ImageInputs | None = None
         # transformers has no public getter for the implementation, and its SDPA does not support soft-capping.
         capped = getattr(self.config, "attn_logit_softcapping", None)
         self._padded_attention = "eager" if capped else model.config._attn_implementation
@@ -68,9 +72,13 @@ class LogProbModel(torch.nn.Module):
         """Entered inside the forward pass, because DeepSpeed disables an autocast around the engine."""
         return torch.autocast(self.head.weight.device.type, self.dtype, enabled=self.dtype != torch.float32)
 
+    def set_implementation(self, name: str) -> None:
+        """A vision tower that is in use keeps its own attention."""
+        self.model.set_attn_implementation({"": name, "text_config": name} if self.images else name)
+
     def set_attention(self, kind: Attention) -> None:
         self.attention = kind
-        self.model.set_attn_implementation(self._padded_attention if kind == "padded" else hf_interface.NAME)
+        self.set_implementation(self._padded_attention if kind == "padded" else hf_interface.NAME)
         self.fusion.keep_only_tokens(None)
         self.recurrences.begin_pass(None)
 
@@ -103,18 +111,23 @@ class LogProbModel(torch.nn.Module):
 
     def hidden_states(self, batch: MicroBatch) -> tuple[torch.Tensor, torch.Tensor]:
         """Returns the head's input, [predictions, hidden_size], and the model's logits for the first token, [vocab]."""
+        tree = batch.layout.tree
         if self.attention == "padded":
             # Padding goes on the right, where no real token of a causal model can see it.
             ids = pad_sequence(list(batch.ids.split(batch.lengths)), batch_first=True)
-            hidden, logits = self._run(batch, input_ids=ids)
+            inputs = self.images.for_padded(ids, tree.ids) if self.images else {"input_ids": ids}
+            hidden, logits = self._run(batch, **inputs)
             hidden = torch.cat([row[:length] for row, length in zip(hidden, batch.lengths, strict=True)])
             return hidden.index_select(0, batch.predictors), logits
         # These stay set after the forward pass, since gradient checkpointing recomputes layers.
         self.fusion.keep_only_tokens(batch.wanted if len(batch.wanted) < len(batch.ids) else None)
         self.recurrences.begin_pass(batch.layout)
-        context, positions = hf_interface.ForwardContext(batch.layout, self.selector), batch.layout.positions
-        self._context_slot[0] = context
-        hidden, logits = self._run(batch, input_ids=batch.ids[None], position_ids=positions[None], tree=context)
+        inputs, spans = {"input_ids": batch.ids[None], "position_ids": batch.layout.positions[None]}, None
+        if self.images:
+            inputs |= self.images.for_packed(batch.ids, tree.ids, self.images.tree_positions(tree))
+            spans = self.images.spans(tree, batch.ids.device)
+        self._context_slot[0] = context = hf_interface.ForwardContext(batch.layout, self.selector, spans)
+        hidden, logits = self._run(batch, **inputs, tree=context)
         self.kernels = context.kernels
         return hidden.squeeze(0).index_select(0, batch.predictors), logits
 
@@ -149,4 +162,4 @@ class LogProbModel(torch.nn.Module):
             self.autocast(),
         ):
             logits = self.model(**inputs, use_cache=False).logits
-        return head_inputs[0], logits[0, 0]
+        return self.images.with_spare_images(head_inputs[0]) if self.images else head_inputs[0], logits[0, 0]

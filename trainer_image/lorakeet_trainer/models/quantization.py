@@ -14,6 +14,7 @@ from lorakeet.api.spec import Spec
 from lorakeet_trainer.models.fused.frozen_linear import frozen_linear
 from lorakeet_trainer.models.introspection import linear_layers
 from lorakeet_trainer.planning.sizes import UNPACKED
+from lorakeet_trainer.runs.record import RunImages
 
 
 def stored_format(config: Any) -> str | None:
@@ -60,16 +61,20 @@ def check_quantizable(model: Any, spec: Spec) -> list[str]:
     return [warning] if fused > 0.01 else []
 
 
-def quantization_options(config: Any, quantization: str, dtype: torch.dtype) -> dict[str, Any]:
-    """Returns keyword arguments for `from_pretrained`."""
+def quantization_options(
+    config: Any, quantization: str, dtype: torch.dtype, images: RunImages | None = None
+) -> dict[str, Any]:
+    """Returns keyword arguments for `from_pretrained`. With `images`, the vision tower is not quantized."""
+    skipped = images.unquantized if images else None
     if unpacked := UNPACKED.get(stored_format(config) or ""):
         return {"quantization_config": getattr(transformers, unpacked)(dequantize=True)}
     if quantization == "nf4":
         settings = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True, "bnb_4bit_compute_dtype": dtype}
-        return {"quantization_config": BitsAndBytesConfig(load_in_4bit=True, **settings)}
+        return {"quantization_config": BitsAndBytesConfig(load_in_4bit=True, llm_int8_skip_modules=skipped, **settings)}
     if quantization == "int8":
         # Inputs are not quantized (see `quantise_weights_only`), so outliers need no separate path.
-        return {"quantization_config": BitsAndBytesConfig(load_in_8bit=True, llm_int8_threshold=0.0)}
+        settings = {"llm_int8_threshold": 0.0, "llm_int8_skip_modules": skipped}
+        return {"quantization_config": BitsAndBytesConfig(load_in_8bit=True, **settings)}
     return {}
 
 

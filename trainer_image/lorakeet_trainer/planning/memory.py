@@ -2,7 +2,7 @@
 
 from lorakeet.api.plan import Memory, Plan
 from lorakeet.api.spec import Spec
-from lorakeet_trainer.planning.sizes import ModelProfile, Sizes
+from lorakeet_trainer.planning.sizes import ModelProfile, Sizes, VisionProfile
 
 _BYTES_PER_WEIGHT = {"nf4": 4.127 / 8, "int8": 1.0}  # nf4 also stores one scale per 64 weights.
 # By ZeRO stage, the peak number of fp32 copies of each trainable weight: (replicated on every rank, sharded).
@@ -13,6 +13,7 @@ MAX_MICRO_BATCH_TOKENS = 16384  # Larger micro-batches are no faster on a GPU.
 # A rank's host memory besides its tensors. With a GPU: CUDA libraries, the compiler, NCCL buffers and a loading shard.
 _PROCESS_BYTES = {"cuda": 8 << 30, "cpu": 768 << 20}
 SHARD_FILE_BYTES, EXPORT_FILE_BYTES = 1 << 30, 5 * 10**9
+MAX_FEATURE_CACHE_BYTES = 32 << 30
 CORES_PER_GPU = 2  # One core launches kernels. The other prepares batches and saves checkpoints.
 
 
@@ -71,11 +72,32 @@ def estimate(spec: Spec, plan: Plan, sizes: Sizes) -> Memory:
     if teacher := model.teacher:  # It runs before the student, and holds one MLP's tensors and dequantized weight.
         peaks.append((tokens * (3 * teacher.widest_layer + 6 * teacher.width) + 2 * teacher.largest_weight) * size)
         saved, peaks = saved + (hidden := tokens * teacher.width * size), [peak + hidden for peak in peaks]
+    if vision := model.vision:
+        held, tower = _vision_bytes(vision, tokens, size)
+        saved, peaks = saved + held, [peak + held for peak in [*peaks, tower]]
     return Memory(
         weight_bytes=_weight_bytes(spec, plan, model, size),
         optimizer_bytes=_optimizer_bytes(plan, model, size),
         activation_bytes=saved,
         working_bytes=max(peaks) - saved + _temporary_bytes(plan, model, size),
+    )
+
+
+def _vision_bytes(vision: VisionProfile, tokens: int, size: int) -> tuple[int, int]:
+    """Returns what a micro-batch that is all images holds throughout, and the tower's peak on the largest image."""
+    held = 2 * tokens * vision.features * size  # The model concatenates the features.
+    layer = vision.largest_patches * vision.layer * size
+    if not vision.trained:
+        return held, layer
+    return held + int(tokens * vision.patches_per_token * vision.layer_inputs) * size, 3 * layer
+
+
+def feature_cache_bytes(vision: VisionProfile | None, precision: str) -> int:
+    """The size of a frozen tower's features for all images, before MAX_FEATURE_CACHE_BYTES applies."""
+    return (
+        vision.image_tokens * vision.features * (4 if precision == "fp32" else 2)
+        if vision and not vision.trained
+        else 0
     )
 
 

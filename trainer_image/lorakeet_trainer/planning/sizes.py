@@ -19,6 +19,23 @@ class TeacherProfile(Record):
     width: int
 
 
+class VisionProfile(Record):
+    """The sizes that determine a vision tower's memory use, in tensor elements."""
+
+    features: int
+    """The elements that the language model gets for each image token."""
+    image_tokens: int
+    """The tokens of all distinct images."""
+    trained: bool
+    patches_per_token: float
+    largest_patches: int
+    """The patches of the largest image."""
+    layer_inputs: int
+    """Per patch: the pixels, and the input of every layer."""
+    layer: int
+    """Per patch: the inputs and outputs of the linear layers in one layer."""
+
+
 class ModelProfile(Record):
     """The sizes that determine a model's memory use. Counts are in tensor elements, of 2 or 4 bytes each."""
 
@@ -65,6 +82,7 @@ class ModelProfile(Record):
     flat: bool = False
     """Whether attention runs on the packed prefix tree, and so saves no attention scores."""
     teacher: TeacherProfile | None = None
+    vision: VisionProfile | None = None
 
 
 class Sizes(Record):

@@ -11,6 +11,7 @@ from lorakeet.api.spec_evaluation import MATCHES, MAX_METRICS
 from lorakeet.api.termination import shorten
 from lorakeet_trainer.data.dataset import TokenDataset
 from lorakeet_trainer.data.eval_prompts import decode_completion, eval_prompts, split_prompt
+from lorakeet_trainer.data.image_tokens import decode_prompt
 from lorakeet_trainer.data.tokenization.tokenizer_info import TokenizerInfo
 from lorakeet_trainer.evaluation.classes import MAX_LABELS
 from lorakeet_trainer.evaluation.graders.grade import check_grader, grade
@@ -31,7 +32,7 @@ def reference_completions(dataset: TokenDataset, tokenizer_info: TokenizerInfo, 
             continue
         for prompt, expected in eval_prompts(dataset.sequences([row])[: 1 if row_type == "pair" else None]):
             text = decode_completion(decoder, expected.tolist(), tokenizer_info.stop_ids).strip()
-            shown = decoder.decode(prompt.tolist(), skip_special_tokens=False) if has_graders else ""
+            shown = decode_prompt(decoder, prompt) if has_graders else ""
             yield Completion(row=position, prompt=shown, reference=text, text=text, stopped=True)
 
 

@@ -1,5 +1,6 @@
 """Inspects and validates a model from its config and tokenizer files, without loading weights."""
 
+import inspect
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from math import inf
@@ -13,6 +14,7 @@ from lorakeet.api.plan import Experts
 from lorakeet.api.reasons import JobError, Reason
 from lorakeet.api.spec import Spec
 from lorakeet_trainer.data.chat_template.select import plain_template, with_defaults
+from lorakeet_trainer.data.images.sources import ProcessedImages
 from lorakeet_trainer.data.tokenization.tokenizer_info import TokenizerInfo
 from lorakeet_trainer.models.auto_classes import serving_class, training_class
 from lorakeet_trainer.models.causality import check_causal
@@ -26,9 +28,11 @@ from lorakeet_trainer.models.introspection import (
 from lorakeet_trainer.models.methods.apply import apply_method, count_parameters
 from lorakeet_trainer.models.methods.lora import adapted_modules, chosen_modules
 from lorakeet_trainer.models.profiling.model_profile import profile_model
+from lorakeet_trainer.models.profiling.vision_profile import profile_vision
 from lorakeet_trainer.models.quantization import check_quantizable, check_stored_format
 from lorakeet_trainer.models.rope_scaling import LongRope, query_scaling_threshold
 from lorakeet_trainer.models.router_loss import trained_routers
+from lorakeet_trainer.models.vision.parts import vision_parts
 from lorakeet_trainer.planning.sizes import ModelProfile
 from lorakeet_trainer.preflight.added_tokens import add_tokens
 from lorakeet_trainer.preflight.parameter_names import (
@@ -58,6 +62,8 @@ class ModelInfo:
     balances_routers: bool
     tokens: TrainedTokens
     verifiable: bool
+    unquantized: list[str]
+    """As in `RunImages`."""
 
     def is_corrected(self, longest: int, step_tokens: int) -> bool:
         """Whether a trainer with semantics 1 (see runs/run_id.py) could give a different result for this model."""
@@ -71,13 +77,15 @@ class ModelInfo:
         )
 
 
-def empty_model(folder: Path, uri: str | None, tokenizer_folder: Path, *, trust: bool) -> tuple[Any, Any]:
+def empty_model(
+    folder: Path, uri: str | None, tokenizer_folder: Path, *, trust: bool, images: bool = False
+) -> tuple[Any, Any]:
     """Returns the model, with its parameters on the meta device, and its tokenizer."""
     try:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=trust)
         tokenizer = AutoTokenizer.from_pretrained(tokenizer_folder, trust_remote_code=trust)
         with init_empty_weights():
-            model = training_class(config).from_config(config, trust_remote_code=trust)
+            model = training_class(config, images=images).from_config(config, trust_remote_code=trust)
         model.tie_weights()
     except Exception as error:  # A damaged config can raise any type of error.
         if not trust and "trust_remote_code" in str(error):
@@ -89,9 +97,18 @@ def empty_model(folder: Path, uri: str | None, tokenizer_folder: Path, *, trust:
 
 
 def inspect_model(
-    spec: Spec, folder: Path, stored_weights: int | None, template: str | None, adapter: Path | None = None
+    spec: Spec,
+    folder: Path,
+    stored_weights: int | None,
+    template: str | None,
+    adapter: Path | None = None,
+    images: ProcessedImages | None = None,
 ) -> ModelInfo:
-    model, tokenizer = empty_model(folder, spec.model.uri, folder, trust=spec.model.trust_remote_code)
+    trust = spec.model.trust_remote_code
+    model, tokenizer = empty_model(folder, spec.model.uri, folder, trust=trust, images=bool(images))
+    unquantized = _check_vision(model, spec.model.uri) if images else []
+    if images:
+        tokenizer.chat_template = images.template or tokenizer.chat_template
     config = model.config
     check_causal(model, spec.model.uri)
     warnings = check_stored_format(config, spec) + check_quantizable(model, spec)
@@ -109,14 +126,17 @@ def inspect_model(
     tokens = add_tokens(spec, model, tokenizer, _stop_tokens(folder, config.get_text_config(), tokenizer), adapter)
     tokenizer_info = read_tokenizer_info(spec, folder, config.get_text_config(), tokenizer, template)
     tokenizer_info = replace(tokenizer_info, in_data=tuple(tokens.in_data))
-    naming, misnamed = _naming(spec, folder, model, classifier, adapter)
+    naming, misnamed = _naming(spec, folder, model, classifier, adapter, images=bool(images))
     embeddings = tokens.size or model.get_input_embeddings().num_embeddings
     thresholds = LongRope(model).threshold, query_scaling_threshold(model)
     with init_empty_weights():
         model = apply_method(model, spec, adapter, naming=naming, tokens=tokens)
     experts = _experts(base_of(model))
     balances_routers = bool(trained_routers(base_of(model)) and spec.training.router_aux_loss_coefficient)
-    parameters, profile = count_parameters(model), profile_model(model, spec)
+    vision = profile_vision(base_of(model), images.usable) if images else None
+    if spec.method.train_vision_tower and not (vision and vision.trained):
+        raise JobError(Reason.INVALID_SPEC, f"method.trainVisionTower has no effect: {_untrained_tower(spec)}.")
+    parameters, profile = count_parameters(model), profile_model(model, spec).replace(vision=vision)
     return ModelInfo(
         tokenizer_info,
         parameters,
@@ -130,7 +150,23 @@ def inspect_model(
         balances_routers,
         tokens,
         verifiable,
+        unquantized,
     )
+
+
+def _check_vision(model: Any, uri: str | None) -> list[str]:
+    """Returns the modules not to quantize. Generation in transformers takes image features through the same names."""
+    takes_features = "mm_encoder_outputs" in inspect.signature(model.forward).parameters
+    if not (takes_features and hasattr(model.base_model, "get_image_features") and (parts := vision_parts(model))):
+        problem = f"{uri} cannot be trained on images: {type(model).__name__} takes no image features"
+        raise JobError(Reason.INVALID_MODEL, f"{problem}. Choose a model like Qwen3.5, Gemma or SmolVLM.")
+    return [*parts, *(name for name, module in model.named_modules() if module is output_head(model))]
+
+
+def _untrained_tower(spec: Spec) -> str:
+    if spec.model.adapter:
+        return "model.adapter has no weights for the tower. Remove it"
+    return "method.lora.targetModules names none of the tower's layers. Add some, or remove it"
 
 
 def _experts(model: Any) -> Experts | None:
@@ -139,7 +175,7 @@ def _experts(model: Any) -> Experts | None:
 
 
 def _naming(
-    spec: Spec, folder: Path, model: Any, classifier: Any, adapter: Path | None
+    spec: Spec, folder: Path, model: Any, classifier: Any, adapter: Path | None, *, images: bool
 ) -> tuple[ParameterNaming, bool]:
     """Returns the parameter names for the export, and whether semantics 1 got them wrong (`ModelInfo.misnamed`)."""
     trust = spec.model.trust_remote_code
@@ -148,6 +184,11 @@ def _naming(
     own_model, naming = model, ParameterNaming(auto_class=auto_class.__name__)
     if classifier and (prefixes := find_prefixes(model, classifier)):
         own_model, naming = classifier, naming.replace(prefixes=prefixes)
+    elif images:
+        if spec.method.type == "lora" and auto_class is not training_class(config):  # It should load there too.
+            with init_empty_weights():
+                own_model = training_class(config).from_config(config, trust_remote_code=trust)
+            naming = naming.replace(prefixes=find_prefixes(model, own_model))
     elif auto_class is not training_class(config):
         with init_empty_weights():
             own_model = auto_class.from_config(config, trust_remote_code=trust)

@@ -90,7 +90,7 @@ def _extra_matches(chosen: list[str], targets: list[str], own_model: Any, naming
 def target_modules(chosen: list[str], model: Any, own_model: Any, naming: ParameterNaming) -> list[str] | str | None:
     """Returns PEFT's `target_modules`: name suffixes, or a regex if suffixes would match other modules too."""
     targets = _targets_for(chosen, model, own_model, naming)
-    if _extra_matches(chosen, targets, own_model, naming):
+    if _extra_matches(chosen, targets, own_model, naming) or _extra_matches(chosen, targets, model, ParameterNaming()):
         return "|".join(map(re.escape, sorted({*chosen, *map(naming.serving_name, chosen)})))
     return targets or None
 

@@ -10,7 +10,7 @@ from lorakeet_trainer.data.batching.prefix_tree import common_prefix_length, inp
 from lorakeet_trainer.data.dataset import TokenDataset
 from lorakeet_trainer.export.finalize import wants_model
 from lorakeet_trainer.planning.autotune import fit_plan, rank_tokens, usable_bytes
-from lorakeet_trainer.planning.memory import CORES_PER_GPU, host_bytes
+from lorakeet_trainer.planning.memory import CORES_PER_GPU, MAX_FEATURE_CACHE_BYTES, feature_cache_bytes, host_bytes
 from lorakeet_trainer.runs.record import RunRecord
 from lorakeet_trainer.training.schedule import step_rows
 
@@ -57,6 +57,8 @@ def _scratch_bytes(spec: Spec, record: RunRecord, *, cached: bool) -> int:
     model = 0 if cached or parse_uri(str(spec.model.uri)).scheme == "pvc" else record.model.size
     model += sum(each.size for each in record.others.values())
     tokens = sum(file.size for file in record.prepared.values())
+    precision = spec.runtime.precision or ("bf16" if spec.resources.gpus else "fp32")
+    tokens += min(feature_cache_bytes(record.footprint.vision, precision), MAX_FEATURE_CACHE_BYTES)
     checkpoint = record.parameters.trainable * 12  # The weights and Adam's two moments, in fp32.
     is_fp32 = spec.runtime.precision == "fp32" or spec.output.dtype == "float32"
     export = (4 if is_fp32 else 2) * record.parameters.total if wants_model(spec) else 0

@@ -10,8 +10,9 @@ from lorakeet.api.spec import Spec
 from lorakeet.api.status import MAX_WARNINGS, Pins, Progress
 from lorakeet.protocol.pod_status import PodStatus
 from lorakeet.protocol.trainer_config import TrainerConfig
-from lorakeet.storage.layout import ADAPTER, PREPARED, RUN_RECORD, TOKENIZER
+from lorakeet.storage.layout import ADAPTER, PREPARED, RUN_RECORD, THUMBNAILS, TOKENIZER
 from lorakeet.storage.store import Store, digest_folder
+from lorakeet_trainer.data.images.collect import collect_images
 from lorakeet_trainer.data.prepare import PreparedData
 from lorakeet_trainer.data.sources.fetch import FetchedData, fetch_data
 from lorakeet_trainer.data.tokenization.loss_mask import LossMasker
@@ -54,7 +55,7 @@ from lorakeet_trainer.runs.eval_results import grader_hash
 from lorakeet_trainer.runs.exit_records import read_exit_records
 from lorakeet_trainer.runs.last_use import mark_in_use
 from lorakeet_trainer.runs.new_run_reason import new_run_reason
-from lorakeet_trainer.runs.record import PreparedTest, RunRecord
+from lorakeet_trainer.runs.record import PreparedTest, RunImages, RunRecord
 from lorakeet_trainer.runs.run_id import (
     SEMANTICS,
     compute_run_id,
@@ -188,6 +189,8 @@ def _store_prepared(record: RunRecord, folder: Store, existing: RunRecord | None
     log.info("%d training rows, %d validation rows", record.data.rows, record.data.validation_rows)
     report_activity("Uploading the tokenized data")
     upload_files(folder, PREPARED, scratch / PREPARED, record.prepared)
+    if record.images:  # The report needs them after the prepared files are gone.
+        folder.upload(scratch / THUMBNAILS, THUMBNAILS)
     if existing is None:
         folder.create(RUN_RECORD, dump_record(record))  # Create only, so that a faster writer's result is kept.
         return record
@@ -209,6 +212,8 @@ def pin_inputs(config: TrainerConfig, scratch: Path) -> PinnedInputs:
     data = fetch_data(config, scratch / "data")
     report_activity("Checking the model's files")
     model = pin_model(config)
+    if _has_vision_tower(config, model, scratch):
+        data = collect_images(config, data, scratch / "images")
     output = config.pins.output if config.pins else config.output
     others = {role: pin_model(config, role) for role, ref in config.spec.models.items() if role != "model" and ref.uri}
     revisions = {role: each.revision for role, each in others.items()}
@@ -216,6 +221,25 @@ def pin_inputs(config: TrainerConfig, scratch: Path) -> PinnedInputs:
     run_id = partial(compute_run_id, config.spec, pins.model, pins.data, *revisions.values())
     run_ids = {each: run_id(semantics=each) for each in range(SEMANTICS, 0, -1)}
     return PinnedInputs(run_ids, pins, model, others, data)
+
+
+def _has_vision_tower(config: TrainerConfig, model: PinnedModel, scratch: Path) -> bool:
+    if not any(name.endswith("processor_config.json") for name in model.files):
+        return False
+    return (
+        b'"vision_config"'
+        in (fetch_model(config, model, scratch / "model", weights=False) / "config.json").read_bytes()
+    )
+
+
+def _check_needs_no_images(spec: Spec) -> None:
+    fields = {
+        "data.maxImagePixels": spec.data.max_image_pixels,
+        "method.trainVisionTower": spec.method.train_vision_tower,
+    }
+    if field := next((name for name, value in fields.items() if value), None):
+        problem = f"{field} needs a vision-language model, and rows with images"
+        raise JobError(Reason.INVALID_SPEC, f"{problem}. Name their column in columns.image, or remove it.")
 
 
 def make_record(
@@ -227,7 +251,16 @@ def make_record(
     spec, rollouts = with_resolved_defaults(config.spec), config.spec.objective.rollouts
     model_dir = fetch_model(config, inputs.model, scratch / "model", weights=False)
     others = fetch_extra_models(config, inputs.others, scratch, weights=False)
-    model_info = inspect_model(spec, model_dir, inputs.model.weights, inputs.data.template, others.get("adapter"))
+    images = None
+    if inputs.data.images:
+        from lorakeet_trainer.preflight import images as image_checks
+
+        bounded = image_checks.bounded_processor(spec, model_dir, scratch / "processor")
+        images = image_checks.process_images(inputs.data.images, bounded.processor, bounded.token_id)
+    else:
+        _check_needs_no_images(spec)
+    adapter = others.get("adapter")
+    model_info = inspect_model(spec, model_dir, inputs.model.weights, inputs.data.template, adapter, images)
     tokenizer_info = model_info.tokenizer_info
     profile, auxiliary_warnings = model_info.profile, list[str]()
     # A check skips a model that an upstream job has yet to make.
@@ -239,11 +272,16 @@ def make_record(
         auxiliary_warnings += auxiliary.warnings
         context = min(filter(None, [auxiliary.context_length, tokenizer_info.context_length]), default=None)
         tokenizer_info = replace(tokenizer_info, context_length=context)
-    prepared = prepare_or_reuse(config.replace(spec=spec), inputs.data, tokenizer_info, scratch / PREPARED)
+    prepared = prepare_or_reuse(config.replace(spec=spec), inputs.data, tokenizer_info, scratch / PREPARED, images)
     template_changed = prepared.uses_template and not tokenizer_info.own_template
     copy_tokenizer(model_dir, scratch / PREPARED / TOKENIZER, tokenizer_info.template if template_changed else None)
     export_tokens(scratch / PREPARED / TOKENIZER, tokenizer_info.tokenizer_json, model_info.tokens)
     (scratch / PREPARED / DECODER).write_text(tokenizer_info.tokenizer_json, encoding="utf-8")
+    run_images, image_warnings = None, list[str]()
+    if images and profile.vision:
+        sample = image_checks.store_images(images, bounded, prepared.tokens, has_test=bool(spec.data.test))
+        run_images = RunImages(sample=sample, unquantized=model_info.unquantized)
+        image_warnings = image_checks.image_warnings(spec, images, profile.vision)
     added = check_tokens(prepared.tokens, tokenizer_info, model_info.embeddings, spec.model.uri)
     new_stop = spec.objective.info.head != "reward" and tokenizer_info.stop_tokens[0] in added
     new_stop = new_stop and export_stop(model_dir, scratch / PREPARED / TOKENIZER, tokenizer_info.stop_ids[0])
@@ -285,6 +323,7 @@ def make_record(
         added_tokens={} if spec.objective.info.head == "reward" else added,
         naming=model_info.naming,
         trained_tokens=model_info.tokens,
+        images=run_images,
         provable=model_info.verifiable,
         experts=model_info.experts,
         balances_routers=model_info.balances_routers,
@@ -298,7 +337,7 @@ def make_record(
         libraries=installed_versions(_LIBRARIES),
         data=prepared.counts,
         lengths=prepared.tokens.histogram(),
-        warnings=[*model_info.warnings, *auxiliary_warnings, *prepared.warnings],
+        warnings=[*model_info.warnings, *auxiliary_warnings, *image_warnings, *prepared.warnings],
         parameters=model_info.parameters,
         footprint=profile,
         longest_row=longest_row,

@@ -14,6 +14,7 @@ from lorakeet.api.status import DataCounts
 from lorakeet.protocol.trainer_config import TrainerConfig
 from lorakeet.storage.layout import PREPARED, TOKENIZER
 from lorakeet_trainer.data.dataset import TokenDataset
+from lorakeet_trainer.data.images.sources import ProcessedImages
 from lorakeet_trainer.data.prepare import PreparedData, prepare
 from lorakeet_trainer.data.sources.fetch import FetchedData
 from lorakeet_trainer.data.tokenization.tokenizer_info import TokenizerInfo
@@ -59,10 +60,14 @@ def _copy_from_first_trial(config: TrainerConfig, summary_name: str, target: Pat
 
 
 def prepare_or_reuse(
-    config: TrainerConfig, data: FetchedData, tokenizer_info: TokenizerInfo, folder: Path
+    config: TrainerConfig,
+    data: FetchedData,
+    tokenizer_info: TokenizerInfo,
+    folder: Path,
+    images: ProcessedImages | None = None,
 ) -> PreparedData:
-    if not config.sweep:
-        return prepare(config.spec, data, tokenizer_info, folder)
+    if images or not config.sweep:  # Images take longer to open than their rows take to tokenize.
+        return prepare(config.spec, data, tokenizer_info, folder, images)
     file = folder / _summary_name(config, data, tokenizer_info)
     if _copy_from_first_trial(config, file.name, folder):
         return PreparedData(TokenDataset.open(folder), **dict(_Summary.model_validate_json(file.read_bytes())))

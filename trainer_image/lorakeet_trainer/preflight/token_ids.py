@@ -5,6 +5,7 @@ from tokenizers import Tokenizer
 
 from lorakeet.api.reasons import JobError, Reason
 from lorakeet_trainer.data.dataset import TokenDataset
+from lorakeet_trainer.data.image_tokens import IMAGE, is_image
 from lorakeet_trainer.data.tokenization.tokenizer_info import TokenizerInfo
 
 _CHUNK = 1 << 22
@@ -17,6 +18,8 @@ def check_tokens(
     tokenizer, labelled = Tokenizer.from_str(tokenizer_info.tokenizer_json), np.zeros(embeddings, bool)
     for start in range(0, len(dataset.ids), _CHUNK):
         ids, loss_mask = dataset.ids[start : start + _CHUNK], dataset.loss_mask[start : start + _CHUNK]
+        if ids.max() >= IMAGE:
+            ids = np.where(is_image(ids), 0, ids)
         if (max_id := int(ids.max())) >= embeddings:
             problem = f"The data or the chat template has the token {tokenizer.id_to_token(max_id)!r} (id {max_id})"
             remedy = "Remove it, or list it in model.addTokens"

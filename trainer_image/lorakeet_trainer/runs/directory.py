@@ -13,12 +13,13 @@ from lorakeet.api.sweep_status import Trial
 from lorakeet.api.uris import join_uri
 from lorakeet.protocol.trainer_config import TrainerConfig
 from lorakeet.storage.layout import METRICS as METRICS
-from lorakeet.storage.layout import RUN_RECORD
+from lorakeet.storage.layout import PREPARED, RUN_RECORD
 from lorakeet.storage.store import FileDigest, Store, digest_file, private_copy
 from lorakeet_trainer.runs.record import FORMAT_VERSION, RunRecord
 from lorakeet_trainer.storage.open_store import open_store
 
 REFERENCE = "reference"
+FEATURES = f"{PREPARED}/features"
 SAMPLES = "samples.jsonl"
 DECODER = "decoder.json"  # The tokenizer JSON that decodes the tokens. It is one of the prepared files.
 MAX_SEARCHED_RUNS = 50

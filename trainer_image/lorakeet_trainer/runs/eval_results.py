@@ -17,12 +17,15 @@ class Sample(Record):
     prompt: str
     expected: str
     answer: str
+    images: list[str] = []  # noqa: RUF012 - pydantic copies defaults
+    """The digests of the prompt's images."""
 
 
 class ScoredRow(Record):
     ids: list[int]
     scores: list[float]
-    """For each token after the first: its log-probability, or a reward model's value at the preceding position."""
+    """For each token after the first: its log-probability, or a reward model's value at the preceding position. In a
+    row with an image, only for the tokens after it."""
 
 
 class ScoreDetail(Record):
@@ -136,8 +139,10 @@ class EvalResults(Record):
         return scores
 
     def side_by_side(self) -> list[Json]:
-        before = {sample.prompt: sample.answer for sample in self.before.samples}
+        before = {(each.prompt, *each.images): each.answer for each in self.before.samples}
         return [
-            {"prompt": each.prompt, "expected": each.expected, "before": before.get(each.prompt), "after": each.answer}
+            {"prompt": each.prompt, "expected": each.expected}
+            | {"before": before.get((each.prompt, *each.images)), "after": each.answer}
+            | ({"images": each.images} if each.images else {})
             for each in self.after.samples
         ]

@@ -24,6 +24,8 @@ class Completion(Record):
     text: str
     stopped: bool
     """False if generation was cut off at the token limit."""
+    images: list[str] = Field(default=[])
+    """The digests of the prompt's images."""
     columns: Json = Field(default={})
     """The row's other columns. They are filled in for a grader that reads them, and are not stored."""
     scores: dict[str, float] = Field(default={})

@@ -30,7 +30,8 @@ class ParameterNaming(Record):
     auto_class: str = "AutoModelForCausalLM"
     """The transformers auto class that loads the checkpoint's own class."""
     prefixes: dict[str, str] = {}  # noqa: RUF012 - pydantic copies defaults
-    """Maps name prefixes in the training class to those in the checkpoint's own class."""
+    """Maps name prefixes in the training class to those in the checkpoint's own class. A LoRA on images trains in
+    that class itself, and this maps to the text-only class."""
     aliases: dict[str, str] = {}  # noqa: RUF012
     """Maps each layer that PEFT would not load under its real name to a name under which it does."""
     target_modules: list[str] | str | None = None
@@ -55,6 +56,15 @@ class TrainedTokens(Record):
     """The embedding rows to train: those of `ids`, and every row that resizing adds."""
     starts: dict[int, list[int]] = {}  # noqa: RUF012
     """Maps a new token's id to the ids whose mean embedding initializes it."""
+
+
+class RunImages(Record):
+    """How a run with images uses its model."""
+
+    sample: list[int]
+    """The row that models/vision/sample.py describes."""
+    unquantized: list[str]
+    """The modules that `model.quantization` leaves as they are: the vision tower, its projector and the LM head."""
 
 
 class PreparedTest(Record):
@@ -91,6 +101,7 @@ class RunRecord(Record):
     footprint: ModelProfile
     naming: ParameterNaming = ParameterNaming()
     trained_tokens: TrainedTokens = TrainedTokens()
+    images: RunImages | None = None
     provable: bool = True
     """Whether the export can be verified. False for a reward model that no transformers class loads."""
     experts: Experts | None = None

@@ -51,9 +51,9 @@ def _without_locations(values: Any) -> Any:
 
 
 def data_digest(data: FetchedData) -> str:
-    files = [[[file.sha256 for file in source.files] for source in side] for side in (data.train, data.validation)]
+    files = [[[file.digest for file in source.files] for source in side] for side in (data.train, data.validation)]
     if not any(files):  # A job with nothing but test rows.
-        files = [[[file.sha256 for file in source.files] for source in data.test]]
+        files = [[[file.digest for file in source.files] for source in data.test]]
     return fingerprint(files if data.template is None else [*files, data.template])
 
 
@@ -63,7 +63,7 @@ def hash_test_sources(spec: Spec) -> str | None:
 
 
 def digest_test_data(spec: Spec, data: FetchedData) -> str:
-    return fingerprint([hash_test_sources(spec), [[file.sha256 for file in source.files] for source in data.test]])
+    return fingerprint([hash_test_sources(spec), [[file.digest for file in source.files] for source in data.test]])
 
 
 def compute_run_id(spec: Spec, model_revision: str, data_digest: str, *other_revisions: str, semantics: int = 1) -> str:

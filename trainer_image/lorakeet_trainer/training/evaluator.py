@@ -12,6 +12,7 @@ import torch
 from lorakeet.api.spec_evaluation import Split
 from lorakeet_trainer.data.batching.collate import collate
 from lorakeet_trainer.data.dataset import TokenSequence
+from lorakeet_trainer.data.image_tokens import Ids, without_images
 from lorakeet_trainer.evaluation.scoring import score_completions, summarize
 from lorakeet_trainer.ipc import Activity, Computed, WorkerConfig
 from lorakeet_trainer.models.fused.torch_compile import eager
@@ -106,12 +107,23 @@ class Evaluator:
         """Scores the start and end of two training rows, unbatched. Export verifies its result against these scores."""
         model, tokens, scored = self._state.model, self._objective.tokens, []
         for all_ids, _ in tokens.sequences(tokens.train[[0, -1]])[:2]:
-            ids = np.concatenate([all_ids[:_REFERENCE_START], all_ids[_REFERENCE_START:][-_REFERENCE_END:]])
-            rows = [TokenSequence(ids, np.ones(len(ids), np.uint8))]
-            batch = collate(rows, self._group.device, model.attention, model.long_rope.threshold)
-            with eager():  # These batches are too small to be worth compiling.
-                outputs = self._state.engine.forward(batch).view(-1, len(ids) - 1)[0]
-            if not outputs.isfinite().all():
-                raise diverged(step)
-            scored.append(ScoredRow(ids=ids.tolist(), scores=[round(value, 4) for value in outputs.tolist()]))
+            text = without_images(all_ids)
+            ids = np.concatenate([text[:_REFERENCE_START], text[_REFERENCE_START:][-_REFERENCE_END:]])
+            scored.append(ScoredRow(ids=ids.tolist(), scores=self._score_end(ids, len(ids) - 1, step)))
+        if model.images and self._config.images:
+            from lorakeet_trainer.models.vision.sample import process_sample
+
+            tower, stored = model.images.tower, self._config.images.sample
+            sample = process_sample(stored, tower.processor, tower.archive, model.images.token_id)
+            scored.append(ScoredRow(ids=stored, scores=self._score_end(sample.ids, sample.tokens_after, step)))
         return scored
+
+    def _score_end(self, ids: Ids, count: int, step: int) -> list[float]:
+        """Scores the last `count` tokens."""
+        model, row = self._state.model, TokenSequence(ids, (np.arange(len(ids)) >= len(ids) - count).astype(np.uint8))
+        batch = collate([row], self._group.device, model.attention, model.long_rope.threshold)
+        with eager():  # These batches are too small to be worth compiling.
+            outputs = self._state.engine.forward(batch).view(-1, count)[0]
+        if not outputs.isfinite().all():
+            raise diverged(step)
+        return [round(value, 4) for value in outputs.tolist()]

@@ -116,6 +116,10 @@ class TrainingLoop:
                 f"{plan.attention} attention." + (f" The routed experts are {plan.experts}." if plan.experts else "")
             )
         self._send(Started(plan=state.plan, warnings=state.warnings))
+        if state.model.images:
+            from lorakeet_trainer.training.image_features import cache_features
+
+            cache_features(state.model.images, worker_config, self._tokens, group, launcher)
 
     def _send(self, event: RankEvent) -> None:
         if self._group.rank == 0:

@@ -44,6 +44,14 @@ def step_rows(training: Training, rows: int, step: int) -> Indices:
     return _shuffled(rows, training.seed, epoch)[offset * batch_size : (offset + 1) * batch_size]
 
 
+def used_rows(training: Training, train: Indices, steps: int) -> Indices:
+    """Returns the distinct rows of `train` that the first `steps` steps use."""
+    steps = min(steps, math.ceil(len(train) / training.global_batch_size))
+    return np.unique(
+        np.concatenate([train[:0], *(train[step_rows(training, len(train), n + 1)] for n in range(steps))])
+    )
+
+
 @lru_cache(maxsize=2)
 def _shuffled(rows: int, seed: int, epoch: int) -> Indices:
     # NumPy keeps a bit generator's raw stream stable across versions, but not its shuffles.

@@ -8,6 +8,7 @@ from tokenizers import Tokenizer
 
 from lorakeet_trainer.data.dataset import TokenSequence
 from lorakeet_trainer.data.eval_prompts import EvalPrompt, decode_completion
+from lorakeet_trainer.data.image_tokens import distinct_images
 from lorakeet_trainer.evaluation.classes import training_labels
 from lorakeet_trainer.evaluation.generation import Sampling, generate
 from lorakeet_trainer.evaluation.scoring import decoded, stripped
@@ -44,6 +45,7 @@ class SplitRunner:
                 prompt=each.prompt[-_SAMPLE_CHARACTERS:],
                 expected=each.reference[:_SAMPLE_CHARACTERS],
                 answer=each.text[:_SAMPLE_CHARACTERS],
+                images=each.images,
             )
             for each in (completions[shown] if scored else completions)
         ]
@@ -111,7 +113,13 @@ class SplitRunner:
         prompts = [prompt for _, prompt in numbered]
         outputs = self._generate("Generating {} completions", prompts, [self._limit(each, cap) for each in prompts])
         stop_ids = self._config.stop_ids
-        return [decoded(self._decoder, stop_ids, *item, ids) for item, ids in zip(numbered, outputs, strict=True)]
+        completions = [
+            decoded(self._decoder, stop_ids, *item, ids) for item, ids in zip(numbered, outputs, strict=True)
+        ]
+        if not (images := self._state.model.images):
+            return completions
+        digests = ([*map(images.tower.archive.digest, distinct_images(each.prompt))] for each in prompts)
+        return [each.replace(images=own) for each, own in zip(completions, digests, strict=True)]
 
     def _with_kl(self, rows: EvalRows, baseline: EvalRows | None) -> EvalRows:
         """Adds KL(base || model) per token: the mean of log p_base - log p_model, over tokens sampled from the base.

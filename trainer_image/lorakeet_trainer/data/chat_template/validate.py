@@ -6,10 +6,10 @@ from collections.abc import Callable
 
 from lorakeet.api.base import Json
 from lorakeet_trainer.data.row_formats.messages import REASONING_KEYS
-from lorakeet_trainer.data.types import RowError
+from lorakeet_trainer.data.types import IMAGE_MARK, RowError
 
 SENTINEL = "7301946285"  # Probes what a template renders. No Jinja filter changes digits.
-_THINK = re.compile(r"</?think>")
+_NOT_PRINTED_AS_IS = re.compile(f"</?think>|{IMAGE_MARK}")
 
 Render = Callable[[list[Json]], str]
 
@@ -36,7 +36,7 @@ def check_rendered(
 
     content = message["content"]
     if content.strip() not in text:
-        parts = _THINK.split(content)
+        parts = _NOT_PRINTED_AS_IS.split(content)
         # A template may drop an earlier turn's reasoning, as it does when serving.
         for part in parts if trained or message["role"] != "assistant" else parts[-1:]:
             if part.strip() and not _appears(part, text) and not renders(content=content.replace(part, SENTINEL)):

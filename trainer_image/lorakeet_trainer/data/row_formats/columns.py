@@ -39,6 +39,14 @@ def is_known_column(name: str) -> bool:
     return any(normalize_name(name) in names for names in _NAMES.values())
 
 
+def has_prompt_column(names: tuple[str, ...], columns: Columns) -> bool:
+    prompts = _NAMES["prompt"] | _NAMES["messages"] | _NAMES["chosen"] | {"contents"}  # A pair's sides may hold it.
+    others = (name for name in names if name != columns.completion)
+    return bool(columns.prompt or columns.messages or columns.chosen) or any(
+        normalize_name(n) in prompts for n in others
+    )
+
+
 @dataclass(frozen=True)
 class RowFormat:
     """Maps each role to a column name, as the file spells it."""

@@ -3,6 +3,7 @@
 from typing import Any
 
 from lorakeet.api.base import Json
+from lorakeet_trainer.data.row_formats.image_parts import URL_TYPES, delimited
 from lorakeet_trainer.data.row_formats.json_values import as_structure, as_text
 from lorakeet_trainer.data.row_formats.vendors import as_openai
 from lorakeet_trainer.data.types import RowError
@@ -53,8 +54,10 @@ def _read_message(value: Any, call_names: dict[str, str]) -> tuple[Json, bool]:
     calls = fields.get("tool_calls") or fields.get("function_call")
     if speaker == "function_call":
         calls, body = body, None
-    if images := fields.keys() & {"images", "audio"}:
-        raise RowError(f"has {images.pop()}, and only text can be trained")
+    if "audio" in fields:
+        raise RowError("has audio, and only text and images can be trained")
+    if "images" in fields:
+        raise RowError("has an images key; move them to the row's images column, or to image_url parts")
     content, reasoning = _read_content(body, keep_structure=role == "tool")
     message: Json = {"role": role, "content": content}
 
@@ -96,11 +99,20 @@ def _read_content(body: Any, *, keep_structure: bool) -> tuple[str, str]:
             texts.append(as_text(part.get("text")))
         elif part["type"] in ("thinking", "reasoning"):
             thoughts.append(as_text(part.get(part["type"], part.get("text"))))
+        elif part["type"] in URL_TYPES or (part["type"] == "image" and not (keep_structure and _is_data(part))):
+            texts.append(delimited(part))
         elif keep_structure:  # A tool's result may be any JSON.
             return as_text(body), ""
         else:
-            raise RowError(f"has a part of type {as_text(part['type'])[:40]!r}, and only text can be trained")
+            raise RowError(
+                f"has a part of type {as_text(part['type'])[:40]!r}, and only text and images can be trained"
+            )
     return "".join(texts), "".join(thoughts)
+
+
+def _is_data(part: Json) -> bool:
+    """In a tool's result, {"type": "image", "url": ...} may as well be a search hit."""
+    return bool({key for key, value in part.items() if value is not None} - {"type", "source", "index"})
 
 
 def _function_of(value: Any, what: str) -> Json:

@@ -11,12 +11,28 @@ from lorakeet_trainer.data.row_formats.columns import RowFormat, detect_row_form
 from lorakeet_trainer.data.row_formats.json_values import as_structure, as_text, check_size, parse_json
 from lorakeet_trainer.data.row_formats.messages import is_message, read_messages, read_tools
 from lorakeet_trainer.data.row_formats.preference import read_label, read_pair, read_prompt
+from lorakeet_trainer.data.row_formats.row_images import ImageLookup, reject_image_column, take_images
 from lorakeet_trainer.data.row_formats.vendors import as_openai, is_plain, is_untyped_parts, with_openai_columns
 from lorakeet_trainer.data.types import CORRECTED, Conversation, Document, Example, RowError, Unpaired
 
 
-def read_example(value: Any, columns: Columns, spec: Spec, warn: Callable[[str], None]) -> tuple[Example, Json]:
-    """Returns the example and the row's other columns. `warn` takes a phrase that follows "Rows that"."""
+def read_example(
+    value: Any, columns: Columns, spec: Spec, warn: Callable[[str], None], look_up: ImageLookup | None = None
+) -> tuple[Example, Json]:
+    """Returns the example and the row's other columns. `warn` takes a phrase that follows "Rows that".
+
+    Without `look_up`, the model takes only text.
+    """
+    row = as_row(value)
+    if look_up is None:
+        reject_image_column(row, columns)
+        return _read_row(row, columns, spec, warn)
+    row, columns, images = take_images(row, columns, look_up, warn)
+    example, other_columns = _read_row(row, columns, spec, warn)
+    return images.attach(example), other_columns
+
+
+def as_row(value: Any) -> Json:
     if isinstance(value, RowError):
         raise value
     if isinstance(value, str):
@@ -27,7 +43,10 @@ def read_example(value: Any, columns: Columns, spec: Spec, warn: Callable[[str],
         row = {"messages": row}
     if not isinstance(row, dict):
         raise RowError('is not an object; write {"prompt": "...", "completion": "..."}')
+    return row
 
+
+def _read_row(row: Json, columns: Columns, spec: Spec, warn: Callable[[str], None]) -> tuple[Example, Json]:
     # OpenAI's preference format.
     if isinstance(row.get("input"), dict) and "messages" in row["input"] and "preferred_output" in row:
         inner = {name: value for name, value in row.pop("input").items() if name in ("messages", "tools")}

@@ -3,6 +3,7 @@
 from typing import Any
 
 from lorakeet.api.base import Json
+from lorakeet_trainer.data.row_formats.image_parts import delimited, untyped_image
 from lorakeet_trainer.data.row_formats.json_values import as_text
 from lorakeet_trainer.data.types import RowError
 
@@ -42,8 +43,10 @@ def _from_parts(message: Json, parts: list[Json]) -> list[Json]:
     texts, thoughts, calls, results = list[str](), list[str](), list[Json](), list[Json]()
     for stored in parts:
         part = {key: each for key, each in stored.items() if each is not None}  # A table gives each part every key.
-        if media := part.keys() & _MEDIA:
-            raise RowError(f"has a part of type {min(media)!r}, and only text can be trained")
+        if image := untyped_image(part):
+            texts.append(delimited(image))
+        elif media := part.keys() & _MEDIA:
+            raise RowError(f"has a part of type {min(media)!r}, and only text and images can be trained")
         (thoughts if part.get("thought") else texts).append(as_text(part.get("text")))
         thoughts.append(as_text(_field(part, "reasoningContent", "reasoningText", "text")))
         for key in part.keys() & _CALLS.keys():

@@ -5,13 +5,15 @@ from pathlib import Path
 
 from lorakeet.api.reasons import JobError, Reason
 from lorakeet.api.spec_data import Source
-from lorakeet.api.uris import parse_uri, without_query
+from lorakeet.api.uris import IMAGE_SUFFIXES, parse_uri, without_query
 from lorakeet.protocol.trainer_config import TrainerConfig
 from lorakeet.storage.retry import with_retries
 from lorakeet.storage.store import digest_file, private_copy
 from lorakeet_trainer.data import limits
 from lorakeet_trainer.data.chat_template.select import built_in_template, template_in
+from lorakeet_trainer.data.file_formats.dispatch import suffix_of
 from lorakeet_trainer.data.file_formats.encoding import TextFile
+from lorakeet_trainer.data.images.sources import CollectedImages
 from lorakeet_trainer.data.sources.file_patterns import data_files, hub_files, is_glob, is_ignored, matches, split_glob
 from lorakeet_trainer.data.types import FileError
 from lorakeet_trainer.storage.https import download
@@ -23,6 +25,12 @@ class DataFile:
     uri: str
     path: Path
     sha256: str
+    images_sha256: str | None = None
+    """A digest of the images that its rows name, if any."""
+
+    @property
+    def digest(self) -> str:
+        return self.sha256 + (self.images_sha256 or "")
 
     @classmethod
     def at(cls, uri: str, path: Path) -> "DataFile":
@@ -34,6 +42,8 @@ class FetchedSource:
     source: Source
     files: list[DataFile]
     warnings: list[str] = field(default_factory=list)
+    commit: str | None = None
+    """For a dataset on the Hub."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +53,7 @@ class FetchedData:
     template: str | None = None
     """The chat template that the spec sets, if any."""
     test: list[FetchedSource] = field(default_factory=list)
+    images: CollectedImages | None = None
 
 
 def fetch_data(config: TrainerConfig, scratch: Path) -> FetchedData:
@@ -120,7 +131,7 @@ def _fetch_from_hub(config: TrainerConfig, source: Source, role: str) -> Fetched
     _require_files(source, names, skipped)
     local = hub.fetch(commit, names)
     files = [DataFile.at(f"hf://{hub.name}/{name}", local / name) for name in names]
-    return FetchedSource(source, files, _skipped_warnings(source, skipped))
+    return FetchedSource(source, files, _skipped_warnings(source, skipped), commit)
 
 
 def _require_files(source: Source, names: list[str], skipped: list[str]) -> None:
@@ -133,5 +144,6 @@ def _require_files(source: Source, names: list[str], skipped: list[str]) -> None
 
 
 def _skipped_warnings(source: Source, skipped: list[str]) -> list[str]:
+    skipped = [name for name in skipped if suffix_of(name) not in IMAGE_SUFFIXES]  # Rows may name them.
     message = f"{source.uri} also holds {', '.join(skipped[:5])}: not read, since they lack a data file extension."
     return [message] if skipped else []

@@ -13,6 +13,8 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
+from lorakeet_trainer.data.row_formats.image_parts import DELIMITED
+from lorakeet_trainer.data.row_formats.row_images import NO_VISION
 from lorakeet_trainer.data.types import RowError, TextSpan, Tokens
 
 # Unicode noncharacters: reserved for a program's internal use, so no text should contain them.
@@ -64,6 +66,8 @@ class Encoder:
                 code = ord(found[0])
                 if 0xDC80 <= code <= 0xDCFF:
                     raise RowError(f"holds the byte 0x{code & 0xFF:02X}, which is not valid text; save it as UTF-8")
+                if DELIMITED.search(value):
+                    raise RowError(NO_VISION)
                 raise RowError(f"holds U+{code:04X}, which is not a valid character; remove it")
             return self._special.sub(self._escape_match, value)
         if isinstance(value, dict):

@@ -11,9 +11,11 @@ from functools import partial
 
 from lorakeet.api.base import Json
 from lorakeet_trainer.data.chat_template.completion_text import CompletionText
+from lorakeet_trainer.data.chat_template.content_parts import PartsTemplate
 from lorakeet_trainer.data.chat_template.render import ChatTemplate, with_time_limit
 from lorakeet_trainer.data.chat_template.validate import SENTINEL, check_rendered, dropped_content_error, with_sentinel
 from lorakeet_trainer.data.tokenization.encode import Encoder
+from lorakeet_trainer.data.tokenization.image_encoder import ImageEncoder
 from lorakeet_trainer.data.tokenization.tokenizer_info import TokenizerInfo
 from lorakeet_trainer.data.types import Conversation, Document, RowError, TextSpan, Tokens
 
@@ -22,15 +24,22 @@ _LOOK_ALIKE = "hold text that looks like a special token, which is trained as pl
 
 
 class LossMasker:
-    def __init__(self, tokenizer_info: TokenizerInfo, warn: Callable[[str], None], limit: int | None = None) -> None:
+    def __init__(
+        self,
+        tokenizer_info: TokenizerInfo,
+        warn: Callable[[str], None],
+        limit: int | None = None,
+        images: ImageEncoder | None = None,
+    ) -> None:
         """A conversation far longer than `limit` tokens may be truncated, which sets `was_truncated`."""
-        self._limit, self.was_truncated = limit, False
+        self._limit, self.was_truncated, self._images = limit, False, images
+        template_class = PartsTemplate if images else ChatTemplate
         self._warn, stops = warn, tokenizer_info.stop_tokens
         self._encoder = Encoder(tokenizer_info.tokenizer_json, stops, tokenizer_info.in_data)
         self._document_start, self._eos = tokenizer_info.document_start, stops[0]
         # One per template. Rows with tools use the last.
         self._completion_texts = [
-            CompletionText(ChatTemplate(source, tokenizer_info.variables), self._encoder, stops, warn)
+            CompletionText(template_class(source, tokenizer_info.variables), self._encoder, stops, warn)
             for source in [tokenizer_info.template, *filter(None, [tokenizer_info.tool_template])]
         ]
 
@@ -61,7 +70,11 @@ class LossMasker:
         sequences = with_time_limit(
             lambda: (None if as_rendered else _in_blocks(messages, trained, to_spans)) or to_spans(messages, trained)
         )
-        return [self._encode([span for span in spans if span.text]) for spans in sequences]
+        if not self._images:
+            return [self._encode([span for span in spans if span.text]) for spans in sequences]
+        expanded = self._images.expand(sequences, conversation.images)
+        encoded = (self._encode([span for span in spans if span.text]) for spans in expanded)
+        return [self._images.number_tokens(each, conversation.images) for each in encoded]
 
     def _encode(self, spans: list[TextSpan]) -> Tokens:
         kept = self._encoder.pretruncate(spans, self._limit) if self._limit else spans

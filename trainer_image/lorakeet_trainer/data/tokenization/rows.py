@@ -3,6 +3,7 @@
 from array import array
 from collections import Counter
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import compress, islice
 
 from lorakeet.api.base import Json
@@ -10,15 +11,19 @@ from lorakeet.api.reasons import JobError
 from lorakeet.api.spec import Spec
 from lorakeet.api.spec_data import Columns
 from lorakeet_trainer.data.dataset import LABEL, PackedRows, without_padding
+from lorakeet_trainer.data.image_tokens import IMAGE
+from lorakeet_trainer.data.images.sources import ProcessedImages
 from lorakeet_trainer.data.row_formats.json_values import as_text
 from lorakeet_trainer.data.row_formats.parse import read_example
 from lorakeet_trainer.data.split import content_hash
+from lorakeet_trainer.data.tokenization.image_encoder import ImageEncoder
 from lorakeet_trainer.data.tokenization.loss_mask import LossMasker
 from lorakeet_trainer.data.tokenization.tokenizer_info import TokenizerInfo
 from lorakeet_trainer.data.types import (
     CORRECTED,
     Conversation,
     Document,
+    Example,
     Pair,
     Prompt,
     RawRow,
@@ -35,6 +40,8 @@ class TokenizedChunk:
     rows: PackedRows = field(default_factory=PackedRows)
     hashes: "array[int]" = field(default_factory=lambda: array("Q"))
     """A hash of each row's content."""
+    image_hashes: "array[int]" = field(default_factory=lambda: array("Q"))
+    """In a job with images: a hash of each row's images, or 0 if it has none."""
     invalid_rows: list[tuple[int, RowError]] = field(default_factory=list)
     warnings: Counter[str] = field(default_factory=Counter)
     truncated: int = 0
@@ -44,23 +51,25 @@ class TokenizedChunk:
 
 
 class RowTokenizer:
-    def __init__(self, spec: Spec, tokenizer_info: TokenizerInfo) -> None:
+    def __init__(self, spec: Spec, tokenizer_info: TokenizerInfo, images: ProcessedImages | None = None) -> None:
         self._spec, self._rollouts = spec, spec.objective.rollouts
         self._is_reward_model = spec.objective.info.head == "reward"
         self._limit = spec.data.max_length or tokenizer_info.context_length
         self._pad_id = tokenizer_info.pad_id
         self._keeps_columns = spec.objective.info.keeps_columns or spec.effective_evaluation.reads_columns
         self._warnings: set[str] = set()
-        self._masker = LossMasker(tokenizer_info, self._warnings.add, self._limit)
+        self._images = ImageEncoder(images) if images else None
+        self._masker = LossMasker(tokenizer_info, self._warnings.add, self._limit, self._images)
         self._closing_length = len(self._masker.closing_ids()) if self._rollouts else 0
 
-    def tokenize(self, chunk: list[RawRow], columns: Columns) -> TokenizedChunk:
+    def tokenize(self, chunk: list[RawRow], columns: Columns, data_uri: str = "") -> TokenizedChunk:
         result = TokenizedChunk(len(chunk))
+        look_up = partial(self._images.look_up, data_uri) if self._images else None
         for line, value in chunk:
             self._warnings.clear()
             self._masker.was_truncated = False
             try:
-                self._add(value, columns, result)
+                self._add(*read_example(value, columns, self._spec, self._warnings.add, look_up), result)
                 result.warnings.update(self._warnings)
             except RowError as error:
                 result.invalid_rows.append((line, error))
@@ -70,8 +79,7 @@ class RowTokenizer:
         result.corrected = bool(result.warnings.pop(CORRECTED, 0)) or self._masker.corrected
         return result
 
-    def _add(self, value: object, columns: Columns, result: TokenizedChunk) -> None:
-        example, other_columns = read_example(value, columns, self._spec, self._warnings.add)
+    def _add(self, example: Example, other_columns: Json, result: TokenizedChunk) -> None:
         kept_columns = other_columns if self._keeps_columns else None
         if isinstance(example, Unpaired):
             kept_columns = other_columns | {LABEL: example.desirable}
@@ -79,7 +87,7 @@ class RowTokenizer:
         if isinstance(example, Document):
             for window in self._windows(self._masker.label_document(example)):
                 result.rows.add([window], kept_columns)
-                result.hashes.append(content_hash(str(window.ids)))
+                self._add_hashes(str(window.ids), [window], result)
             return
         if isinstance(example, Prompt):
             row, content = [self._tokenize_prompt(example)], example.conversation.as_json
@@ -87,7 +95,7 @@ class RowTokenizer:
             result.has_tool_calls |= bool(example.answered and example.answered.messages[-1].get("tool_calls"))
         elif isinstance(example, Pair):
             row = [self._tokenize_side(side) for side in example.sides]
-            content = str([sequence.ids for sequence in row])
+            content = str([[min(token, IMAGE) for token in each.ids] if self._images else each.ids for each in row])
         else:
             row, content = self._masker.label(example), example.as_json
             result.has_tool_calls |= any(example.messages[index].get("tool_calls") for index in example.trained)
@@ -98,8 +106,15 @@ class RowTokenizer:
         if self._is_reward_model:
             row = [Tokens(ids, bytes(len(ids) - 1) + b"\1") for ids, _ in row]  # The token that is scored.
         result.rows.add(row, kept_columns)
-        result.hashes.append(content_hash(content))
+        self._add_hashes(content, row, result)
         result.conversations += not (isinstance(example, Pair) and isinstance(example.sides[0], Document))
+
+    def _add_hashes(self, content: str, row: list[Tokens], result: TokenizedChunk) -> None:
+        if self._images:  # An image's number depends on the order of the rows, and its digest does not.
+            digests = self._images.digests(row)
+            content += str(digests or "")
+            result.image_hashes.append(content_hash(str(digests)) if digests else 0)
+        result.hashes.append(content_hash(content))
 
     def _describe_count(self, tokens: int) -> str:
         return f"at least {tokens}" if self._masker.was_truncated else str(tokens)

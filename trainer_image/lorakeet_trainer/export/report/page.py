@@ -21,6 +21,7 @@ from lorakeet_trainer.export.report.prediction_list import clip, list_prediction
 from lorakeet_trainer.export.report.scores import split_scores
 from lorakeet_trainer.export.report.sweep import read_sweep
 from lorakeet_trainer.export.report.verdict import verdict_of
+from lorakeet_trainer.export.thumbnails import read_thumbnails
 from lorakeet_trainer.runs.eval_results import EvalResults
 from lorakeet_trainer.runs.record import RunRecord
 
@@ -97,6 +98,7 @@ def _render(folder: Store, record: RunRecord, metrics: bytes, failure: Terminati
     predictions = list_predictions(
         list(load_predictions(folder, measurements)), lambda row, limit: row_template.render(row=row, limit=limit)
     )
+    thumbnails = read_thumbnails(folder) if record.images else {}
     # The verdict says which gates are within the noise, so they need no warning.
     warnings = [*score_warnings([], measurements), *(record.result_warnings or [])]
     return environment.get_template("page.html.jinja").render(
@@ -111,6 +113,7 @@ def _render(folder: Store, record: RunRecord, metrics: bytes, failure: Terminati
         predictions=predictions,
         steps=len(lines),
         samples=measurements.side_by_side(),
+        thumbnails_of=lambda sample: [thumbnails[each] for each in sample.get("images", []) if each in thumbnails],
         charts=_charts(lines, measurements.before.scores, record.objective),
         sweep=read_sweep(folder, lines),
         frame=charts,

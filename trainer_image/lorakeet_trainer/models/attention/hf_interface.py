@@ -8,6 +8,7 @@ from torch import Tensor
 from transformers import AttentionInterface
 
 from lorakeet_trainer.data.batching.attention_layout import AttentionLayout
+from lorakeet_trainer.models.attention.bidirectional import ImageSpans
 from lorakeet_trainer.models.attention.kernel import Kernel, UnsupportedAttentionError
 from lorakeet_trainer.models.attention.kernel_selection import KernelSelector, LayerShape
 from lorakeet_trainer.models.attention.tree_attention import attend
@@ -22,6 +23,7 @@ class ForwardContext:
 
     layout: AttentionLayout
     selector: KernelSelector
+    images: ImageSpans | None = None
     kernels: list[Kernel[Any]] = field(default_factory=list)
     """One entry per attention call so far. The probe counts them to check that every layer used tree attention."""
 
@@ -61,7 +63,12 @@ def tree_attention(
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     kernel = tree.selector.kernel_for(shape, value.device)(tree.layout, scale, sliding_window, softcap)
     tree.kernels.append(kernel)
-    return attend(query, key, value, kernel, s_aux)[None], None
+    output = attend(query, key, value, kernel, s_aux)
+    if tree.images and module in tree.images.layers:
+        if softcap or s_aux is not None:
+            raise UnsupportedAttentionError("it attends both ways within an image, with soft-capping or sinks")
+        output = tree.images.attend(output, query, key, value, scale, sliding_window)
+    return output[None], None
 
 
 AttentionInterface.register(NAME, tree_attention)

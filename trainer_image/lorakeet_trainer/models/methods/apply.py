@@ -11,6 +11,7 @@ from lorakeet_trainer.models.introspection import base_of, decoder_layers, langu
 from lorakeet_trainer.models.methods.lora import existing_adapter, new_adapter
 from lorakeet_trainer.models.methods.trainable_tokens import extend_vocabulary, train_rows
 from lorakeet_trainer.models.value_head import ValueHead, add_head
+from lorakeet_trainer.models.vision.parts import vision_modules
 from lorakeet_trainer.runs.record import ParameterCounts, ParameterNaming, TrainedTokens
 
 
@@ -28,7 +29,8 @@ def apply_method(
         extend_vocabulary(model, tokens)
     if spec.method.type != "lora":
         model.requires_grad_(False)
-        for module in language_model(model) if spec.method.type == "full" else _last_layers(model, spec):
+        modules = language_model(model) if spec.method.type == "full" else _last_layers(model, spec)
+        for module in [*modules, *(vision_modules(model) if spec.method.train_vision_tower else [])]:
             for parameter in module.parameters(recurse=False):
                 parameter.requires_grad_(True)
     elif spec.model.adapter and adapter:

@@ -30,6 +30,7 @@ from lorakeet_trainer.models.methods.trainable_tokens import (
     extend_vocabulary,
     train_rows,
 )
+from lorakeet_trainer.models.vision.parts import vision_linear_layers
 from lorakeet_trainer.models.weights_io import Tensors, read_tensors
 from lorakeet_trainer.runs.checkpoints import ADAPTER_WEIGHTS
 from lorakeet_trainer.runs.record import ParameterNaming
@@ -73,6 +74,7 @@ def chosen_modules(model: Any, spec: Spec) -> tuple[list[str], list[str]]:
     saved = _select("modulesToSave", lora.modules_to_save or [], modules)
     if spec.model.quantization != "none" and set(saved) & layers.keys():
         raise JobError(Reason.INVALID_SPEC, "method.lora.modulesToSave names a layer that is quantized. Remove it.")
+    layers |= vision_linear_layers(model) if spec.method.train_vision_tower else {}
     layers = {name: layer for name, layer in layers.items() if name not in saved and _peft_adapts(model, name)}
     layers = {name: layer for name, layer in layers.items() if _acts_as_linear(layer)}
     hint = " The head and the embeddings go under modulesToSave."
@@ -114,7 +116,11 @@ def adapter_tensors(folder: Path) -> Tensors:
 def adapted_modules(model: Any, folder: Path) -> list[str]:
     """The names of the linear layers that the adapter has a LoRA for."""
     keys = adapter_tensors(folder)
-    return [name for name in linear_layers(model) if f"base_model.model.{name}.lora_A.weight" in keys]
+    return [
+        name
+        for name in linear_layers(model) | vision_linear_layers(model)
+        if f"base_model.model.{name}.lora_A.weight" in keys
+    ]
 
 
 def existing_adapter(model: Any, folder: Path, uri: str, *, as_reward_model: bool, dropout: bool = True) -> Any:

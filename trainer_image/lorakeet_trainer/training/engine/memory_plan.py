@@ -73,6 +73,8 @@ def apply_plan(plan: Plan, model: LogProbModel) -> None:
         base.disable_input_require_grads()
         # Checkpoint the first layers: when they are recomputed, the later layers' activations are already freed.
         checkpointed = trained_layers(base)[: plan.checkpointed_layers]
+    if model.images and model.images.tower.is_trained:
+        model.images.tower.checkpoint_layers()
     layers: Any = decoder_layers(base) if base.is_activation_checkpointing else []
     for layer in layers:
         if hasattr(layer, "gradient_checkpointing"):

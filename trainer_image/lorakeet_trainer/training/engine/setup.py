@@ -62,7 +62,7 @@ def build_train_state(
     plan, warnings = _fit_precision(config, group)
     connect_deepspeed()
     with sharding(spec, plan):
-        base = load(config.model, spec, plan, group.device, scores=is_reward)
+        base = load(config.model, spec, plan, group.device, scores=is_reward, images=config.images)
         reward, head, teacher = None, None, None
         if "reward" in info.frozen_models:
             reward, head = load_reward_model(base, spec, config.folders, plan, group.device)
@@ -88,7 +88,12 @@ def build_train_state(
     # A plan with no estimate follows an out-of-memory error, and refit keeps its size.
     budget = (spec.runtime.micro_batch_tokens or max_tokens) if plan.memory else plan.micro_batch_tokens
     max_tokens = min(max_tokens, budget)
+    if config.images:
+        from lorakeet_trainer.training.engine import vision  # It is slow to import.
+
+        vision.add_images(policy, config, group)
     warnings += choose_attention(policy, spec.runtime.attention, sample, longest, group, batch_tokens=max_tokens)
+    warnings += vision.probe_images(policy, config, group) if config.images else []
     warnings += untrained_token_warnings(policy, config.added_tokens)
     policy.train()
     plan = plan.replace(attention=policy.attention, long_rope_tokens=policy.long_rope.threshold)
@@ -142,6 +147,10 @@ def _reference_model(reference: Any, policy: LogProbModel, plan: Plan, group: Ra
     for name, parameter in trainable(reference).items():
         parameter.data.copy_(policy.model.get_parameter(name).data)
     model = frozen_model(reference, plan, group.device, logits=True)
+    if policy.images:
+        from lorakeet_trainer.training.engine.vision import share_images
+
+        share_images(model, policy)
     model.set_attention(policy.attention)
     model.selector, model.logit_transform = policy.selector, policy.logit_transform
     return model

@@ -18,6 +18,7 @@ from lorakeet_trainer.ipc import Activity, Computed, RankEvent
 from lorakeet_trainer.process.distributed import RankGroup
 from lorakeet_trainer.runs.directory import REFERENCE
 from lorakeet_trainer.training.objectives.base import Objective, in_chunks
+from lorakeet_trainer.training.schedule import used_rows
 
 log = logging.getLogger(__name__)
 
@@ -44,8 +45,7 @@ class ReferenceCache:
     ) -> LogprobSums:
         """Loads or computes the reference logprobs of every row that the run will use."""
         tokens, state = objective.tokens, objective.state
-        steps = min(state.plan.total_steps, -(-len(tokens.train) // objective.training.global_batch_size))
-        used = np.unique(np.concatenate([tokens.train[:0], *map(objective.rows_of, range(1, steps + 1))]))
+        used = used_rows(objective.training, tokens.train, state.plan.total_steps)
         # Batch validation rows exactly as evaluation does, so that the initial margins are exactly zero.
         parts = [*in_chunks(tokens.validation), *in_chunks(used, max(256, len(used) // _MAX_PARTS))]
         state.model.eval()

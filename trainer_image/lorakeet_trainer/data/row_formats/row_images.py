@@ -1,0 +1,131 @@
+"""Finds a row's image column, and puts its images and those of its content parts in their places in the messages."""
+
+import re
+from collections.abc import Callable
+from copy import copy
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Any
+
+from lorakeet.api.base import Json
+from lorakeet.api.spec_data import Columns
+from lorakeet_trainer.data.row_formats.columns import has_prompt_column, normalize_name
+from lorakeet_trainer.data.row_formats.image_parts import DELIMITED, DELIMITER, is_binary, source_of
+from lorakeet_trainer.data.row_formats.json_values import as_structure
+from lorakeet_trainer.data.types import IMAGE_MARK, Conversation, Document, Example, Pair, Prompt, RowError, Unpaired
+
+ImageLookup = Callable[[str], int]
+"""Returns the number of the image at a source, or raises RowError."""
+
+TAG = "<image>"  # LLaMA-Factory's and LLaVA's mark of an image's place in a text.
+NO_VISION = "has an image, and the model takes only text. Choose a vision-language model"
+_TAG_OR_PART = re.compile(f"{DELIMITED.pattern}|{TAG}")
+_PLACE = re.compile(rf"{TAG}|[\"']type\\?[\"']: ?\\?[\"']image\\?[\"']")
+_NAMES = ("images", "image")
+
+
+@lru_cache(maxsize=1024)
+def image_column(names: tuple[str, ...], columns: Columns) -> str | None:
+    """A row without the column has no image. A column that `columns` gives another role is not one."""
+    if columns.image in names:
+        return columns.image
+    wanted = [normalize_name(columns.image)] if columns.image else _NAMES
+    taken = {normalize_name(name) for role, name in columns if name and role != "image"}
+    return next((name for each in wanted for name in names if normalize_name(name) == each and each not in taken), None)
+
+
+def _sources(value: Any) -> list[str]:
+    if isinstance(value, str) and re.match(r"\s*\[\s*[\]\"'{]", value) and not is_binary(value):
+        value = as_structure(value, "a list of images")
+    return [source for each in (value if isinstance(value, list) else [value]) if (source := source_of(each))]
+
+
+def marks_places(row: Json, column: str) -> bool:
+    """Whether the row's text says where its images go, which leaves no doubt that they are meant for the model."""
+    return any(_PLACE.search(str(value)) for name, value in row.items() if name != column)
+
+
+@dataclass(frozen=True)
+class RowImages:
+    look_up: ImageLookup
+    sources: list[str] | None
+    """Those of the image column, or None if the row has no such column."""
+
+    def attach(self, example: Example) -> Example:
+        match example:
+            case Conversation():
+                return self._attach(example)
+            case Unpaired():
+                return replace(example, conversation=self._attach(example.conversation))
+            case Prompt():
+                return Prompt(self._attach(example.conversation), example.answered and self._attach(example.answered))
+            case Pair(sides=(Conversation() as chosen, Conversation() as rejected)):
+                return Pair((self._attach(chosen), self._attach(rejected)))
+            case Document() | Pair() if self.sources:
+                raise RowError("has an image but no prompt and completion; add them, or set the source's columns")
+        return example
+
+    def _attach(self, conversation: Conversation) -> Conversation:
+        messages, sources = list(conversation.messages), self.sources or []
+        inputs = [index for index, message in enumerate(messages) if message["role"] != "assistant"]
+        if any(DELIMITER in message["content"] for message in messages if message["role"] == "assistant"):
+            raise RowError("has an image in an assistant turn; models read images, but do not write them")
+        if any(IMAGE_MARK in message["content"] for message in messages):
+            raise RowError(f"holds U+{ord(IMAGE_MARK):04X}, which is not a valid character; remove it")
+
+        def count_places(pattern: re.Pattern[str]) -> int:
+            return sum(not found[1] for index in inputs for found in pattern.finditer(messages[index]["content"]))
+
+        # Where parts mark the images' places, or the row has no image column, the tag is just text.
+        pattern = DELIMITED if self.sources is None or count_places(DELIMITED) else _TAG_OR_PART
+        places = count_places(pattern)
+        if sources and not places:
+            first = next((index for index in inputs if messages[index]["role"] == "user"), None)
+            if first is None:
+                raise RowError("has an image but no user turn")
+            content = 2 * DELIMITER * len(sources) + messages[first]["content"]
+            messages[first], places = messages[first] | {"content": content}, len(sources)
+        if places != len(sources):
+            raise RowError(
+                f"marks the place of {places} images, but its image column has {len(sources)}; make them agree"
+            )
+        remaining, numbers = iter(sources), list[int]()
+
+        def mark(found: re.Match[str]) -> str:
+            numbers.append(self.look_up(found[1] or next(remaining)))
+            return IMAGE_MARK
+
+        for index in inputs:
+            messages[index] = messages[index] | {"content": pattern.sub(mark, messages[index]["content"])}
+        return replace(conversation, messages=messages, images=tuple(numbers)) if numbers else conversation
+
+
+def take_images(
+    row: Json, columns: Columns, look_up: ImageLookup, warn: Callable[[str], None]
+) -> tuple[Json, Columns, RowImages]:
+    """Returns the row and its `columns` without the image column, and the images."""
+    column, is_named = image_column(tuple(row), columns), bool(columns.image)
+    has_mapping, columns = bool(columns.prompt or columns.completion or columns.messages), _without_image(columns)
+    if column is None:
+        return row, columns, RowImages(look_up, None)
+    if has_mapping and not is_named and not marks_places(row, column):
+        if row[column]:
+            warn(f"have the column {column!r}, which is not used, since columns.image does not name it")
+        return row, columns, RowImages(look_up, None)
+    rest = copy(row)  # A DecodedRow stays one.
+    sources = _sources(rest.pop(column))
+    if sources and not has_prompt_column(tuple(rest), columns):  # As in image classification.
+        rest["prompt"] = 2 * DELIMITER * len(sources)
+    return rest, columns, RowImages(look_up, sources)
+
+
+@lru_cache(maxsize=64)
+def _without_image(columns: Columns) -> Columns:
+    return Columns.model_validate({role: name for role, name in columns if name and role != "image"})
+
+
+def reject_image_column(row: Json, columns: Columns) -> None:
+    """For a model that takes only text. Any other column of that name is unused, like the rest of a row's metadata."""
+    name = image_column(tuple(row), columns) if "images" in row or "image" in row else None
+    if columns.image or (name and row[name] and marks_places(row, name)):
+        raise RowError(NO_VISION)
