@@ -1,6 +1,5 @@
 """A real DeepSpeed rank that, for each case with images, takes SGD steps and then generates."""
 
-import traceback
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -68,13 +67,5 @@ def take_steps(config, group):
     return found | {"attention": state.plan.attention, "warnings": state.warnings, "continuous": continuous}
 
 
-def run_case(config, group):
-    try:
-        return take_steps(config, group)
-    except Exception:
-        traceback.print_exc()
-        return {"error": traceback.format_exc()}
-
-
 if __name__ == "__main__":
-    serve(run_case)
+    serve(take_steps)

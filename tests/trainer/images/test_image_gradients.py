@@ -151,7 +151,6 @@ class Stock:
 @pytest.mark.parametrize("case", CASES)
 def test_losses_gradients_and_completions_equal_stock(prepared, outcomes, case):
     outcome, half = outcomes[case], "bf16" in case
-    assert "error" not in outcome, outcome["error"]
     assert (outcome["attention"], outcome["warnings"]) == ("padded" if "padded" in case else "sdpa", [])
     stock, weights = Stock(prepared[case], outcome["weights"][0]), outcome["weights"]
     parameters = dict(stock.model.named_parameters())

@@ -162,4 +162,4 @@ class LogProbModel(torch.nn.Module):
             self.autocast(),
         ):
             logits = self.model(**inputs, use_cache=False).logits
-        return self.images.with_spare_images(head_inputs[0]) if self.images else head_inputs[0], logits[0, 0]
+        return head_inputs[0], logits[0, 0]

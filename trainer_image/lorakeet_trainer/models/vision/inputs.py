@@ -34,6 +34,7 @@ class ImageInputs:
         self.axes = 1
         """How many axes the last `row_positions` had."""
         self._zero: Tensor | None = None
+        base.get_input_embeddings().register_forward_hook(self._add_spare_images)
 
     def _images_in(self, ids: Ids) -> list[int]:
         """Returns the number of each image in turn. Neither a tree nor a batch ever holds part of an image."""
@@ -58,10 +59,10 @@ class ImageInputs:
         features |= zip(missing, encoded, strict=False)
         return [features[number] for number in images]
 
-    def with_spare_images(self, hidden: Tensor) -> Tensor:
-        """Adds zero, so that the backward pass goes through the last call's spare images."""
+    def _add_spare_images(self, _: object, __: object, embeddings: Tensor) -> Tensor:
+        """Adds zero where real features enter, so that every rank's backward pass goes through the same modules."""
         zero, self._zero = self._zero, None
-        return hidden if zero is None else hidden + zero.to(hidden.dtype)
+        return embeddings if zero is None else embeddings + zero.to(embeddings.dtype)
 
     def _arguments(self, ids: Tensor, images: list[int]) -> dict[str, Any]:
         features = self._features(images)
