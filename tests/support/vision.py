@@ -85,7 +85,7 @@ TEMPLATE = (
 )
 
 
-def save_tiny_vlm(folder, family, template=TEMPLATE, **image_settings):
+def save_tiny_vlm(folder, family, template=TEMPLATE, tower=None, **image_settings):
     settings = FAMILIES[family]
     tokenizer = PreTrainedTokenizerFast(
         tokenizer_object=tiny_tokenizer().backend_tokenizer,
@@ -99,7 +99,7 @@ def save_tiny_vlm(folder, family, template=TEMPLATE, **image_settings):
     text = tiny_config(settings["text"][0], vocab_size=VOCABULARY + 32, **settings["text"][1]).to_dict()
     text.pop("model_type") if family == "qwen3_vl" else None
     config = AutoConfig.for_model(
-        family, text_config=text, vision_config=settings["tower"], **ids, **settings.get("config", {})
+        family, text_config=text, vision_config=settings["tower"] | (tower or {}), **ids, **settings.get("config", {})
     )
     torch.manual_seed(0)
     model = AutoModelForImageTextToText.from_config(config)

@@ -33,7 +33,10 @@ def train(assignment, group):
         [e for e in events if isinstance(e, kind)] for kind in (Started, Evaluated, Saved)
     )
     return started[0], ExportConfig(
-        **{name: getattr(assignment, name) for name in ("spec", "plan", "model", "naming", "trained_tokens")},
+        **{
+            name: getattr(assignment, name)
+            for name in ("spec", "plan", "model", "naming", "trained_tokens", "images", "tokens")
+        },
         eval_results=EvalResults(before=before.result, after=after.result),
         checkpoint=saved[0].folder,
         full_model=assignment.spec.output.merge or assignment.spec.method.type != "lora",

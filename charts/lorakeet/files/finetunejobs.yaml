@@ -324,6 +324,12 @@ spec:
                               minLength: 1
                               type: string
                               description: The column with plain text. Every token of it is trained on.
+                            image:
+                              maxLength: 256
+                              minLength: 1
+                              type: string
+                              description: 'The column with an image or a list of images: paths relative to the
+                                data file, URIs, data URLs or bytes.'
                           type: object
                           x-kubernetes-validations:
                           - message: give either messages, or prompt and completion
@@ -332,7 +338,7 @@ spec:
                           - message: text cannot be used with any other column
                             rule: '!has(self.text) || !(has(self.prompt) || has(self.completion) || has(self.input)
                               || has(self.history) || has(self.messages) || has(self.system) || has(self.tools)
-                              || has(self.chosen) || has(self.rejected) || has(self.label))'
+                              || has(self.chosen) || has(self.rejected) || has(self.label) || has(self.image))'
                           description: The dataset's column names. Needed only if they are not standard names, which
                             are detected.
                         encoding:
@@ -464,6 +470,12 @@ spec:
                               minLength: 1
                               type: string
                               description: The column with plain text. Every token of it is trained on.
+                            image:
+                              maxLength: 256
+                              minLength: 1
+                              type: string
+                              description: 'The column with an image or a list of images: paths relative to the
+                                data file, URIs, data URLs or bytes.'
                           type: object
                           x-kubernetes-validations:
                           - message: give either messages, or prompt and completion
@@ -472,7 +484,7 @@ spec:
                           - message: text cannot be used with any other column
                             rule: '!has(self.text) || !(has(self.prompt) || has(self.completion) || has(self.input)
                               || has(self.history) || has(self.messages) || has(self.system) || has(self.tools)
-                              || has(self.chosen) || has(self.rejected) || has(self.label))'
+                              || has(self.chosen) || has(self.rejected) || has(self.label) || has(self.image))'
                           description: The dataset's column names. Needed only if they are not standard names, which
                             are detected.
                         encoding:
@@ -606,6 +618,12 @@ spec:
                               minLength: 1
                               type: string
                               description: The column with plain text. Every token of it is trained on.
+                            image:
+                              maxLength: 256
+                              minLength: 1
+                              type: string
+                              description: 'The column with an image or a list of images: paths relative to the
+                                data file, URIs, data URLs or bytes.'
                           type: object
                           x-kubernetes-validations:
                           - message: give either messages, or prompt and completion
@@ -614,7 +632,7 @@ spec:
                           - message: text cannot be used with any other column
                             rule: '!has(self.text) || !(has(self.prompt) || has(self.completion) || has(self.input)
                               || has(self.history) || has(self.messages) || has(self.system) || has(self.tools)
-                              || has(self.chosen) || has(self.rejected) || has(self.label))'
+                              || has(self.chosen) || has(self.rejected) || has(self.label) || has(self.image))'
                           description: The dataset's column names. Needed only if they are not standard names, which
                             are detected.
                         encoding:
@@ -684,6 +702,14 @@ spec:
                     type: integer
                     description: The maximum number of tokens in a row. Defaults to what the data needs, up to the
                       model's context length.
+                    format: int64
+                  maxImagePixels:
+                    maximum: 67108864
+                    minimum: 1024
+                    type: integer
+                    description: The most pixels that the model sees of one image, summed over its tiles. Larger
+                      images are scaled down, also by the exported processor. Defaults to the limit of the model's
+                      own processor.
                     format: int64
                   onTooLong:
                     description: What to do with a conversation longer than maxLength. Plain text is always split,
@@ -1272,12 +1298,20 @@ spec:
                         format: int64
                     type: object
                     description: 'The layers to train, for type: freeze.'
+                  trainVisionTower:
+                    description: 'Also train the vision tower and its projector, by the same method. Every step
+                      then encodes its images again. Only for type: lora or full, on rows with images. Defaults
+                      to false.'
+                    type: boolean
                 type: object
                 x-kubernetes-validations:
                 - message: 'lora is only for type: lora; remove it'
                   rule: '!has(self.lora) || !has(self.type) || self.type == ''lora'''
                 - message: 'freeze is only for type: freeze; set that, or remove it'
                   rule: '!has(self.freeze) || (has(self.type) && self.type == ''freeze'')'
+                - message: 'trainVisionTower is only for type: lora or full; remove it'
+                  rule: '!(has(self.trainVisionTower) && self.trainVisionTower && has(self.type) && self.type ==
+                    ''freeze'')'
                 description: The fine-tuning method, which determines the weights that are trained.
               training:
                 properties:
@@ -2121,6 +2155,17 @@ spec:
                     minimum: 0
                     type: integer
                     description: The number of test rows.
+                    format: int64
+                  images:
+                    minimum: 0
+                    type: integer
+                    description: The number of distinct images in the training and validation rows.
+                    format: int64
+                  imageTokens:
+                    minimum: 0
+                    type: integer
+                    description: The number of tokens in the training rows that stand for images. They are part
+                      of `tokens`.
                     format: int64
                   skippedRows:
                     description: The number of rows skipped because of data.onInvalidRow or data.onTooLong.

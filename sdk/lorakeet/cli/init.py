@@ -15,6 +15,7 @@ from lorakeet.manifest import read_manifest
 from lorakeet.protocol.check_result import Classes
 
 _ROWS_PER_CLASS, _MIN_ROWS, _MAX_FRACTION = 10, 200, 0.2
+_TEXT_MODEL, _VISION_MODEL = "hf://HuggingFaceTB/SmolLM2-135M-Instruct", "hf://HuggingFaceTB/SmolVLM-256M-Instruct"
 
 
 def _validation_split(classes: Classes) -> tuple[float, str]:
@@ -39,11 +40,21 @@ def _text(value: str) -> str:
 
 
 def write_manifest(
-    data: Path, file: Path, name: str | None, model: str, output: str | None, secret: str | None, gpus: int | None
+    data: Path,
+    file: Path,
+    name: str | None,
+    model: str | None,
+    output: str | None,
+    secret: str | None,
+    gpus: int | None,
 ) -> None:
     if file.exists():
         raise JobError(Reason.INVALID_SPEC, f"{file} exists. Remove it, or name another with --file.")
     detected = detect_format(data)
+    size = ""
+    if detected.images:  # The default model splits a larger image into tiles, and takes up to 17 times as long.
+        size = f"\n    {'# ' * bool(model)}maxImagePixels: 262144  # 512 x 512. Raise it for small print."
+    model = model or (_VISION_MODEL if detected.images else _TEXT_MODEL)
     name = name or re.sub(r"[^a-z0-9]+", "-", data.name.partition(".")[0].lower())[:50].strip("-") or "tune"
 
     def relative_to_manifest(path: str | Path) -> str:
@@ -91,7 +102,7 @@ spec:
     type: {detected.objective}
   data:
     train:{held_out}
-      - uri: {_text(relative_to_manifest(data))}{columns}{split}
+      - uri: {_text(relative_to_manifest(data))}{columns}{split}{size}
     # systemPrompt: You are a helpful assistant.
   # method: {{lora: {{rank: 16}}}}
   # training: {{epochs: 3, globalBatchSize: 16}}

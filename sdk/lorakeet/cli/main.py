@@ -72,7 +72,7 @@ def main() -> None:
 @main.command()
 @data_argument
 @click.option(
-    "--model", default="hf://HuggingFaceTB/SmolLM2-135M-Instruct", show_default=True, help="The model to tune."
+    "--model", help="The model to tune. Defaults to SmolLM2-135M-Instruct, or for images SmolVLM-256M-Instruct."
 )
 @click.option("--output", metavar="URI", help="Where results go, such as s3://adapters.")
 @click.option("--secret", metavar="NAME", help="The Secret that holds the storage credentials.")
@@ -83,7 +83,13 @@ def main() -> None:
 )
 @with_error_handling
 def init(
-    data: Path, file: Path, name: str | None, model: str, output: str | None, secret: str | None, gpus: int | None
+    data: Path,
+    file: Path,
+    name: str | None,
+    model: str | None,
+    output: str | None,
+    secret: str | None,
+    gpus: int | None,
 ) -> None:
     """Write a commented manifest for a data file."""
     from lorakeet.cli.init import write_manifest
@@ -394,6 +400,12 @@ def predict(folder: str, data: Path, columns: dict[str, str], **options: Any) ->
 @main.command()
 @result_argument
 @click.option("-m", "--message", multiple=True, help="Send this message and exit. Can be repeated.")
+@click.option(
+    "--image",
+    multiple=True,
+    type=click.Path(exists=True, dir_okay=False),
+    help="An image that each new chat starts with. Can be repeated.",
+)
 @click.option("--tools", type=click.Path(exists=True, dir_okay=False), help="A JSON list of tools that it may call.")
 @result_options
 @max_tokens_option

@@ -3,21 +3,27 @@
 import base64
 import glob
 import gzip
+import os
 import re
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 from lorakeet.api.base import API_VERSION
 from lorakeet.api.job import FineTuneJob
 from lorakeet.api.reasons import JobError, Reason
+from lorakeet.api.spec import Spec
+from lorakeet.api.spec_data import Source
 from lorakeet.api.spec_hash import fingerprint
 from lorakeet.api.sweep import Resource
-from lorakeet.api.uris import is_bucket, is_repository, join_uri, parse_uri
+from lorakeet.api.uris import IMAGE_SUFFIXES, is_bucket, is_repository, join_uri, parse_uri
 from lorakeet.client.classes import class_of
 from lorakeet.client.credentials import access_request, using_job_bucket
 from lorakeet.kube import ApiError, Kube
 from lorakeet.local.config import with_absolute_paths
+from lorakeet.local.data_format import named_images
 from lorakeet.manifest import Manifest
 from lorakeet.retention.markers import uploading, wait_for_locks
 from lorakeet.storage.layout import UPLOADS
@@ -39,6 +45,13 @@ def _expand_path(path: Path) -> tuple[Path, list[Path], str]:
     return root, files, pattern
 
 
+def _images_beside(spec: Spec, uri: str, files: list[Path]) -> list[Path]:
+    """Returns the images that the source at `uri` names, and that are not among its `files` already."""
+    tables = [file for file in files if file.suffix.lower() not in IMAGE_SUFFIXES]
+    sources = [each for each in spec.inputs if isinstance(each, Source) and each.uri == uri]
+    return sorted({image for source in sources for image in named_images(spec, source, tables)} - set(files))
+
+
 class Uploader:
     def __init__(self, kube: Kube, job: FineTuneJob, upload_to: str | None, log: Callable[[str], None]) -> None:
         self._kube, self._job, self._upload_to, self._log = kube, job, upload_to, log
@@ -52,24 +65,37 @@ class Uploader:
             raise JobError(Reason.INVALID_SPEC, f"A cluster cannot write to {local[0]}. Use a bucket or pvc://.")
         if self._upload_to and not is_bucket(self._upload_to):
             raise JobError(Reason.INVALID_SPEC, f"{self._upload_to} is not in a bucket. {_REMEDY}")
-        return job.replace(spec=job.spec.with_uris(self._upload_if_local))
+        return job.replace(spec=job.spec.with_uris(partial(self._upload_if_local, job.spec)))
 
-    def _upload_if_local(self, uri: str, is_model: bool) -> tuple[str, str | None]:
+    def _upload_if_local(self, spec: Spec, uri: str, is_model: bool) -> tuple[str, str | None]:
         """Uploads `uri` if it is a local path. Returns the URI to use, and the Secret needed to read an upload."""
         if parse_uri(uri).scheme or (is_model and is_repository(uri.rstrip("/"))):
             return uri, None
         root, files, pattern = _expand_path(Path(uri))
+        images = [] if is_model else _images_beside(spec, uri, files)
+        if images:  # The rows name them by relative paths, so the upload starts at a folder that holds them all.
+            top = Path(os.path.commonpath([root, *images]))
+            root, files, pattern = top, [*files, *images], (root.relative_to(top) / pattern).as_posix()
         names = [file.relative_to(root).as_posix() for file in files]
         digest = fingerprint([[name, digest_file(file).sha256] for name, file in zip(names, files, strict=True)])
         if not (upload_to := self._upload_to or self._default_upload_uri()):
+            if images:
+                raise JobError(Reason.INVALID_SPEC, f"The images of {uri} do not fit in a ConfigMap. {_REMEDY}")
             return self._to_config_map(Path(uri), digest), None
         target = join_uri(upload_to, digest)
         with using_job_bucket(self._kube, self._job, target, must_match_job=True) as store, self._in_use(target):
             existing = {entry.name: entry.size for entry in store.entries()}
-            for name, file in zip(names, files, strict=True):
-                if existing.get(name) != file.stat().st_size:
-                    self._log(f"Uploading {file} to {store.uri_of(name)} at {store.endpoint}")
-                    store.upload(file, name)
+            missing = {
+                name: file for name, file in zip(names, files, strict=True) if existing.get(name) != file.stat().st_size
+            }
+            pictures = {name: file for name, file in missing.items() if file.suffix.lower() in IMAGE_SUFFIXES}
+            if pictures:
+                self._log(f"Uploading {len(pictures):,} images to {store.uri} at {store.endpoint}")
+                with ThreadPoolExecutor(8) as pool:
+                    list(pool.map(store.upload, pictures.values(), pictures))
+            for name in (name for name in missing if name not in pictures):
+                self._log(f"Uploading {missing[name]} to {store.uri_of(name)} at {store.endpoint}")
+                store.upload(missing[name], name)
         return store.uri_of(pattern), self._job.spec.output.credentials_secret
 
     @contextmanager

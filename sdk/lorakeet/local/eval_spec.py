@@ -56,6 +56,8 @@ def eval_spec(result: LocalResult, data: Path, options: EvalOptions, say: Say) -
             rows["trainOn"] = train_on
         if result.adapter_config and result.template:
             model["chatTemplate"] = {"inline": result.template}
+    if found.images and (pixels := result.spec.get("data", {}).get("maxImagePixels")):
+        rows["maxImagePixels"] = pixels
     try:
         evaluation = _evaluation(result, found.objective, options, say)
         spec = {"model": model, "data": rows, "objective": _objective(result, found.objective, evaluation)}

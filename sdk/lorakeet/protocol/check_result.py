@@ -1,6 +1,8 @@
-"""The output of `lorakeet check` and `lorakeet init` that is not part of the status."""
+"""What `lorakeet check`, `init` and `submit` exchange with the trainer, besides the status."""
 
 from lorakeet.api.base import Record
+from lorakeet.api.spec import Spec
+from lorakeet.api.spec_data import Source
 from lorakeet.api.spec_objective import ObjectiveType
 
 
@@ -37,5 +39,15 @@ class DetectedFormat(Record):
     objective: ObjectiveType
     columns: dict[str, str]
     """The value for the dataset's `columns` field. It is empty if the file uses standard column names."""
+    images: bool = False
+    """Whether one of the first rows has an image."""
     classes: Classes | None = None
     """Set if the completions are class labels."""
+
+
+class PathsRequest(Record):
+    """Asks which image files the local `files` of one of a spec's sources name."""
+
+    spec: Spec
+    source: Source
+    files: list[str]

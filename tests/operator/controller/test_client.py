@@ -109,6 +109,19 @@ def test_submit_uploads_beside_the_output_and_the_same_files_change_nothing(tena
     assert tenant.job()["metadata"]["generation"] == 2
 
 
+def test_submit_uploads_the_images_that_rows_name_and_no_other_file(tenant, cli, in_s3, bucket):
+    for name in ("photos/a.png", "photos/unused.png", "rows/b.jpg", "rows/keys.txt"):
+        Path(name).parent.mkdir(exist_ok=True)
+        Path(name).write_text(name)
+    Path("rows/a.csv").write_text("image,prompt,answer\n../photos/a.png,a,b\nb.jpg,a,b\nkeys.txt,a,b\ngone.png,a,b\n")
+    write_manifest("rows/a.csv", **in_s3)
+    uri = json.loads(cli("submit", "job.yaml", "-d", "-o", "json").stdout)["spec"]["data"]["train"][0]["uri"]
+    assert bucket.names(uri.removesuffix("/rows/a.csv")) == ["photos/a.png", "rows/a.csv", "rows/b.jpg"]
+    Path("photos/a.png").write_text("changed")
+    cli("submit", "job.yaml", "-d")
+    assert tenant.job()["metadata"]["generation"] == 2
+
+
 def test_with_no_bucket_a_file_goes_to_a_config_map_that_the_job_owns(tenant, cli):
     rows = b"prompt,completion\n" + b"a,b\n" * 500_000
     Path("größe.csv").write_bytes(rows)

@@ -26,6 +26,12 @@ def test_axolotls_defaults_are_written_where_ours_differ(axolotl):
     }
 
 
+@pytest.mark.parametrize(("size", "pixels"), [(512, 262144), ([640, 480], 307200), (None, None)])
+def test_a_processor_means_images_and_no_length_limit(axolotl, size, pixels):
+    data = axolotl(processor_type="AutoProcessor", image_size=size, sequence_len=100).spec["data"]
+    assert (data.get("maxImagePixels"), data.get("maxLength")) == (pixels, None)
+
+
 def test_qlora_with_a_paged_optimizer_is_imported_with_a_note(axolotl):
     keys = {"lora_r": 32, "lora_alpha": 16, "lora_dropout": 0.05, "lora_target_modules": ["q_proj"]}
     result = axolotl(adapter="qlora", load_in_4bit=True, optimizer="paged_adamw_8bit", **keys)
@@ -152,7 +158,7 @@ def test_grpo_without_its_reward_functions_counts_prompts(axolotl):
         ({"optimizer": "lion_8bit"}, "optimizer: the optimizer lion_8bit"),
         ({"optimizer": "galore_adamw"}, "optimizer: the optimizer galore_adamw"),
         ({"lr_scheduler": "one_cycle"}, "the schedule one_cycle"),
-        ({"processor_type": "AutoProcessor"}, "images"),
+        ({"processor_kwargs": {"max_pixels": 9}}, "see data.maxImagePixels"),
         ({"plugins": ["mine.Plugin"]}, "the plugin mine.Plugin"),
         ({"dataset": {"type": "mine.strategy"}}, "datasets[0].type: the prompt strategy mine.strategy"),
         ({"dataset": {"type": {"format": "Q: {instruction}"}}}, "datasets[0].type.format: a custom prompt format"),

@@ -98,6 +98,14 @@ def test_dataset_info_can_be_given_and_its_files_are_beside_it(llama_factory):
     assert llama_factory("--dataset-info=mine/info.json").spec["data"]["train"] == [{"uri": "./mine/a.jsonl"}]
 
 
+def test_images_and_their_settings_are_carried(llama_factory):
+    entry = {"formatting": "sharegpt", "columns": {"messages": "chat", "images": "pictures"}}
+    spec = llama_factory(entry=entry, image_max_pixels=262144, freeze_vision_tower=False).spec
+    assert spec["data"]["train"][0]["columns"] == {"messages": "chat", "image": "pictures"}
+    assert (spec["data"]["maxImagePixels"], spec["method"]["trainVisionTower"]) == (262144, True)
+    assert "maxImagePixels" not in llama_factory(image_max_pixels=262144).spec["data"]
+
+
 def test_a_feature_that_is_off_is_needless(llama_factory):
     assert "use_galore, galore_rank" in llama_factory(use_galore=False, galore_rank=4).under("Needless here")
 
@@ -107,7 +115,8 @@ def test_a_feature_that_is_off_is_needless(llama_factory):
     [
         ({"use_galore": True, "galore_rank": 4}, "use_galore, galore_rank: GaLore"),
         ({"finetuning_type": "oft"}, "the method oft"),
-        ({"entry": {"columns": {"images": "pictures"}}}, "dataset_info.rows.columns.images: images"),
+        ({"entry": {"columns": {"videos": "clips"}}}, "dataset_info.rows.columns.videos: video"),
+        ({"freeze_vision_tower": False}, "training a vision tower without images"),
         ({"entry": {"tags": {"user_tag": "customer"}}}, "dataset_info.rows.tags.user_tag"),
         ({"entry": {"colums": {"prompt": "q"}}}, "dataset_info.rows.colums: unknown"),
         ({"stage": "dpo", "entry": PAIRS, "pref_loss": "hinge"}, "the loss hinge"),

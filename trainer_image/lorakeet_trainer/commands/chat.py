@@ -4,6 +4,7 @@ import argparse
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext, suppress
+from copy import deepcopy
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from lorakeet.api.base import Json
 from lorakeet.api.reasons import JobError, Reason
 from lorakeet.api.termination import printable
 from lorakeet.local.results import LocalResult, open_result
+from lorakeet_trainer.commands.result_images import has_vision_tower, open_image_file, result_processor
 from lorakeet_trainer.commands.result_model import (
     ModelLocation,
     load_adapter,
@@ -57,15 +59,15 @@ def _check_renders_tools(tokenizer: Any, tools: list[Json]) -> None:
         raise JobError(Reason.INVALID_TEMPLATE, "This model's chat template does not render tools. Remove --tools.")
 
 
-def _load_models(result: LocalResult, base: ModelLocation, tuned: ModelLocation) -> list[_ChatModel]:
+def _load_models(result: LocalResult, base: ModelLocation, tuned: ModelLocation, *, images: bool) -> list[_ChatModel]:
     if not result.adapter_config:
-        return [_ChatModel("base", load_model(base)), _ChatModel("tuned", load_model(tuned))]
-    model = load_adapter(result, base)
+        return [_ChatModel(name, load_model(each, images=images)) for name, each in (("base", base), ("tuned", tuned))]
+    model = load_adapter(result, base, images=images)
     return [_ChatModel("base", model, model.disable_adapter), _ChatModel("tuned", model)]
 
 
 def _generate(
-    chat_model: _ChatModel, tokenizer: Any, tools: list[Json] | None, max_tokens: int, stops: list[int]
+    chat_model: _ChatModel, tokenizer: Any, processor: Any, tools: list[Json] | None, max_tokens: int, stops: list[int]
 ) -> str:
     from transformers import TextStreamer
 
@@ -77,7 +79,10 @@ def _generate(
         def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
             print(printable(text).replace("\n", "\n       "), end="\n" * stream_end, flush=True)
 
-    if tokenizer.chat_template:
+    if processor:
+        options = {"add_generation_prompt": True, "tokenize": True, "return_dict": True, "return_tensors": "pt"}
+        inputs = processor.apply_chat_template(deepcopy(chat_model.chat), tools=tools, **options)
+    elif tokenizer.chat_template:
         inputs = tokenizer.apply_chat_template(
             chat_model.chat, tools=tools, add_generation_prompt=True, return_tensors="pt"
         )
@@ -110,6 +115,7 @@ def main(words: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--message", action="append")
+    parser.add_argument("--image", type=Path, action="append", default=[])
     parser.add_argument("--base")
     parser.add_argument("--system")
     parser.add_argument("--max-tokens", type=int, default=256)
@@ -118,13 +124,20 @@ def main(words: list[str] | None = None) -> None:
     arguments = parser.parse_args(words)
     result, tools = open_result(arguments.folder), _read_tools(arguments.tools) if arguments.tools else None
     require_language_model(result, "chat")
+    images = [open_image_file(path) for path in arguments.image]
     base = locate(result, *result.base(arguments.base), trust=arguments.trust_remote_code)
     tuned = base if result.adapter_config else ModelLocation(str(result.folder), None, base.trust_remote_code)
     config = load_config(tuned)
     tokenizer = load_tokenizer(result, base, config)
     if tools:
         _check_renders_tools(tokenizer, tools)
-    models, stops = _load_models(result, base, tuned), stop_ids(result, tuned, config, tokenizer)
+    if images and not has_vision_tower(config):
+        raise JobError(Reason.INVALID_MODEL, f"{tuned.name} takes only text. Remove --image.")
+    processor = result_processor(result, base) if images or "images" in result.record else None
+    models, stops = (
+        _load_models(result, base, tuned, images=bool(processor)),
+        stop_ids(result, tuned, config, tokenizer),
+    )
     system = result.system_prompt if arguments.system is None else arguments.system
     for line in filter(str.strip, arguments.message or _input_lines()):
         continues = line.startswith("+") and bool(models[0].chat)
@@ -132,8 +145,10 @@ def main(words: list[str] | None = None) -> None:
             print(f"you:   {printable(line)}")
         for chat_model in models:
             chat_model.chat = chat_model.chat if continues else [{"role": "system", "content": system}] * bool(system)
-            chat_model.chat.append({"role": "user", "content": line[continues:].strip()})
-            completion = _generate(chat_model, tokenizer, tools, arguments.max_tokens, stops)
+            text, parts = line[continues:].strip(), [{"type": "image", "image": each} for each in images]
+            content = [*parts, {"type": "text", "text": text}] if parts and not continues else text
+            chat_model.chat.append({"role": "user", "content": content})
+            completion = _generate(chat_model, tokenizer, processor, tools, arguments.max_tokens, stops)
             chat_model.chat.append({"role": "assistant", "content": completion})
 
 

@@ -3,6 +3,7 @@
 Given formats, as JSON, it picks the first that fits. It does not import torch.
 """
 
+import re
 import shlex
 import sys
 import tempfile
@@ -11,14 +12,25 @@ from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from lorakeet.api.objectives import RowType, default_objective
 from lorakeet.api.spec import Spec
+from lorakeet.api.uris import IMAGE_SUFFIXES
 from lorakeet.protocol.check_result import Classes, DetectedFormat
 from lorakeet_trainer.data.file_formats.dispatch import read_rows, suffix_of
 from lorakeet_trainer.data.row_formats.columns import UNKNOWN
-from lorakeet_trainer.data.row_formats.parse import read_example
-from lorakeet_trainer.data.types import Conversation, Document, FileError, RawRow, RowError, RowFormatError, Unpaired
+from lorakeet_trainer.data.row_formats.parse import as_row, read_example
+from lorakeet_trainer.data.types import (
+    Conversation,
+    Document,
+    Example,
+    FileError,
+    RawRow,
+    RowError,
+    RowFormatError,
+    Unpaired,
+)
 
 _SAMPLE_ROWS = 20
 _MAX_CLASSES, _MAX_LABEL_CHARACTERS, _MAX_PARSED_ROWS = 1000, 100, 100_000
@@ -39,21 +51,36 @@ def _raw_rows(path: Path, spec: Spec) -> Iterator[RawRow]:
         yield from read_rows(path, path.name, spec.data.train[0], Path(scratch), row_type, warn=lambda _: None)
 
 
+def _read(value: Any, spec: Spec, sources: list[str] | None = None) -> Example:
+    """Adds the row's image sources to `sources`. No image is opened, so its number is a hash of its source."""
+
+    def look_up(source: str) -> int:
+        if sources is not None:
+            sources.append(source)
+        return hash(source)
+
+    return read_example(value, spec.data.train[0].columns, spec, lambda _: None, look_up)[0]
+
+
 def _read_as(path: Path, row_type: RowType, columns: dict[str, str]) -> DetectedFormat:
     return _try_format(path, DetectedFormat(objective=default_objective(row_type), columns=columns))
 
 
 def _try_format(path: Path, data_format: DetectedFormat) -> DetectedFormat:
     """Raises the first row's error if none of the first few rows is valid. Plain text changes the objective."""
-    spec, errors = reading_spec(data_format), []
-    for line, value in islice(_raw_rows(path, spec), _SAMPLE_ROWS):
-        try:
-            example, _ = read_example(value, spec.data.train[0].columns, spec, lambda _: None)
-        except RowError as error:
-            errors.append((line, error))
-        else:
-            is_text = isinstance(example, Document)
-            return data_format.replace(objective=default_objective("text")) if is_text else data_format
+    spec, errors, examples, sources = reading_spec(data_format), [], [], list[str]()
+    try:
+        for line, value in islice(_raw_rows(path, spec), _SAMPLE_ROWS):
+            try:
+                examples.append(_read(value, spec, sources))
+            except RowError as error:
+                errors.append((line, error))
+    except FileError:
+        if not examples:  # Preflight reports damage further down the file.
+            raise
+    if examples:
+        objective = default_objective("text") if isinstance(examples[0], Document) else data_format.objective
+        return data_format.replace(objective=objective, images=bool(sources))
     if not errors:
         raise FileError("has no rows")
     raise FileError(f"line {errors[0][0]}: {errors[0][1]}") from errors[0][1]
@@ -88,14 +115,14 @@ def count_classes(path: Path, data_format: DetectedFormat) -> Classes | None:
     rows = _raw_rows(path, spec)
     for _, value in islice(rows, _MAX_PARSED_ROWS):
         with suppress(RowError):  # Preflight reports it.
-            example = read_example(value, spec.data.train[0].columns, spec, lambda _: None)[0]
+            example = _read(value, spec)
             if not isinstance(example, Conversation) or len(example.trained) > 1:
                 return None
             label = example.messages[-1]["content"].strip()
             if "tool_calls" in example.messages[-1] or len(label) > _MAX_LABEL_CHARACTERS or len(labels) > _MAX_CLASSES:
                 return None
             # Duplicate rows count once, as they do in the validation split.
-            if (digest := hash(example.as_json)) not in seen:
+            if (digest := hash((example.as_json, example.images))) not in seen:
                 seen.add(digest)
                 labels[label] += 1
     # The share of rows whose label occurs once estimates how often a new row has an unseen label (Good-Turing).
@@ -110,7 +137,7 @@ def _has_labels(path: Path) -> bool:
     spec, seen = reading_spec(DetectedFormat(objective=default_objective("unpaired"), columns={})), set()
     with suppress(FileError, RowError):
         for count, (_, value) in enumerate(islice(_raw_rows(path, spec), _MAX_PARSED_ROWS), 1):
-            example = read_example(value, spec.data.train[0].columns, spec, lambda _: None)[0]
+            example = _read(value, spec)
             assert isinstance(example, Unpaired)
             seen.add((str(example.conversation.messages[-1]), example.desirable))
             if count >= _SAMPLE_ROWS and len(seen) > 2:
@@ -141,10 +168,23 @@ def detect_format(path: Path) -> DetectedFormat:
         return _read_as(path, "completion", suggestion)
 
 
+def _with_image_paths(path: Path, found: DetectedFormat) -> DetectedFormat:
+    """Takes a column whose values all name image files for the image column, whatever it is called."""
+    rows = [as_row(value) for _, value in islice(_raw_rows(path, reading_spec(found)), _SAMPLE_ROWS)]
+    for name in rows[0]:
+        values = [str(row[name]).strip().lower() for row in rows if row.get(name)]
+        if values and all(re.search(r"^\S*$|/", each) and each.endswith(IMAGE_SUFFIXES) for each in values):
+            others = {role: column for role, column in found.columns.items() if column != name}
+            return _try_format(path, found.replace(columns={"image": name} | others))
+    return found
+
+
 def _main(path: Path, candidates: list[str]) -> DetectedFormat:
     if candidates:
         return first_fitting(path, [DetectedFormat.model_validate_json(each) for each in candidates])
     detected = detect_format(path)
+    with suppress(FileError, RowError):
+        detected = detected if detected.images else _with_image_paths(path, detected)
     with suppress(FileError):  # Preflight reports damage further down the file.
         return detected.replace(classes=count_classes(path, detected))
     return detected

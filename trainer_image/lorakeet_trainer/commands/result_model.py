@@ -17,6 +17,7 @@ from lorakeet.api.uris import is_bucket
 from lorakeet.local.results import LocalResult, cache_folder
 from lorakeet.storage.bucket import open_with_own_credentials
 from lorakeet_trainer.process.startup import silence_libraries
+from lorakeet_trainer.runs.record import RunImages
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,7 @@ def locate(result: LocalResult, uri: str, revision: str | None, *, trust: bool |
 
 
 @contextmanager
-def _loading(what: object) -> Iterator[None]:
+def loading(what: object) -> Iterator[None]:
     from safetensors import SafetensorError
     from transformers import logging
 
@@ -90,7 +91,7 @@ def _loading(what: object) -> Iterator[None]:
 def load_config(location: ModelLocation) -> Any:
     from transformers import AutoConfig
 
-    with _loading(location.name):
+    with loading(location.name):
         return AutoConfig.from_pretrained(location.name, **location.options)
 
 
@@ -102,7 +103,7 @@ def load_tokenizer(result: LocalResult, location: ModelLocation, config: Any) ->
     if not (folder or template):
         say("No tokenizer was found, so the base model's chat template is used.")
     source = ModelLocation(str(folder), None, location.trust_remote_code) if folder else location
-    with _loading(f"The tokenizer of {source.name}"):
+    with loading(f"The tokenizer of {source.name}"):
         # An adapter has no config.json, which takes part in choosing the tokenizer's class.
         tokenizer = AutoTokenizer.from_pretrained(source.name, config=config, **source.options)
     if template and not folder:
@@ -123,8 +124,10 @@ def stop_ids(result: LocalResult, location: ModelLocation, config: Any, tokenize
     return list(dict.fromkeys(each for each in ids if each in tokenizer.added_tokens_decoder))
 
 
-def load_model(location: ModelLocation, quantization: str = "none") -> Any:
-    """Loads in bf16 on the GPUs if there are any, and otherwise in fp32."""
+def load_model(
+    location: ModelLocation, quantization: str = "none", *, images: bool = False, run: RunImages | None = None
+) -> Any:
+    """Loads in bf16 on the GPUs if there are any, and otherwise in fp32. `images` adds the vision tower."""
     import torch
 
     from lorakeet_trainer.models.auto_classes import training_class
@@ -134,21 +137,22 @@ def load_model(location: ModelLocation, quantization: str = "none") -> Any:
     avoid_cudnn_attention()
     config, on_gpu = load_config(location), torch.cuda.is_available()
     dtype = torch.bfloat16 if on_gpu else torch.float32
-    with _loading(location.name):
-        options = quantization_options(config, quantization, dtype) | location.options
+    with loading(location.name):
+        options = quantization_options(config, quantization, dtype, run) | location.options
         options |= {"dtype": dtype, "device_map": "sequential" if on_gpu else "cpu", "use_kernels": False}
-        model = training_class(config).from_pretrained(location.name, **options)
+        model = training_class(config, images=images).from_pretrained(location.name, **options)
         quantize_weights_only(model)
     return model
 
 
-def load_adapter(result: LocalResult, base: ModelLocation) -> Any:
+def load_adapter(result: LocalResult, base: ModelLocation, *, images: bool = False) -> Any:
     from peft import PeftModel
 
     from lorakeet_trainer.models.methods.trainable_tokens import adapter_tokens
 
-    model = load_model(base, result.quantization)
-    with _loading(f"{result.folder} on {base.name}"):
+    run = RunImages.model_validate(result.record["images"]) if "images" in result.record else None
+    model = load_model(base, result.quantization, images=images or bool(run), run=run)
+    with loading(f"{result.folder} on {base.name}"):
         if size := adapter_tokens(result.folder).size:
             model.resize_token_embeddings(size)
         return PeftModel.from_pretrained(model, result.folder)

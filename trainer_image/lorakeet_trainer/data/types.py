@@ -36,6 +36,10 @@ class RowFormatError(RowError):
         self.suggestion = suggestion or {}
 
 
+class RowImageError(RowError):
+    """A row has images, but does not say where they are or where they go."""
+
+
 class ImageError(Exception):
     """An image cannot be used. The message gives the cause and the remedy; the handler prepends the image's name."""
 

@@ -98,13 +98,14 @@ def store_images(
     images: ProcessedImages, bounded: BoundedProcessor, tokens: TokenDataset, *, has_test: bool
 ) -> list[int]:
     """Adds the images and the processor to the prepared files, and writes thumbnails. Returns `RunImages.sample`."""
+    sample = _first_sample(tokens)
     prepared, archive = tokens.folder, images.store(tokens.folder)
     for name in (name for name in PROCESSOR_FILES if (bounded.folder / name).exists()):
         (prepared / TOKENIZER / name).write_bytes((bounded.folder / name).read_bytes())
     splits = [tokens, tokens.open_test()] if has_test else [tokens]
     evaluated = [sorted(each.images_of(each.validation)) for each in splits]
     write_thumbnails(prepared.parent / THUMBNAILS, archive, images.collected.writer.names, evaluated)
-    return _first_sample(tokens)
+    return sample
 
 
 def _first_sample(tokens: TokenDataset) -> list[int]:

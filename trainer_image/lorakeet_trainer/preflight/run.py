@@ -214,6 +214,9 @@ def pin_inputs(config: TrainerConfig, scratch: Path) -> PinnedInputs:
     model = pin_model(config)
     if _has_vision_tower(config, model, scratch):
         data = collect_images(config, data, scratch / "images")
+    if data.images and not config.spec.objective.info.takes_images:
+        problem = f"The rows have images, which objective.type: {config.spec.objective.type} cannot train on"
+        raise JobError(Reason.INVALID_DATA, f"{problem}. Remove them, or use sft, dpo or grpo.")
     output = config.pins.output if config.pins else config.output
     others = {role: pin_model(config, role) for role, ref in config.spec.models.items() if role != "model" and ref.uri}
     revisions = {role: each.revision for role, each in others.items()}

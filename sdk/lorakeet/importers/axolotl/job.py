@@ -38,7 +38,11 @@ def convert(config: Section) -> None:
 
 
 def _carry_row_settings(config: Section) -> None:
-    config.carry("sequence_len", "data.maxLength", int, 512)
+    if "processor_type" in config:
+        _carry_images(config)
+    else:
+        config.carry("sequence_len", "data.maxLength", int, 512)
+        config.needless("image_size image_resize_algorithm", "it applies only to images")
     if (strategy := config.get("excess_length_strategy", str) or "drop") not in _TOO_LONG:
         raise config.error("excess_length_strategy", "must be drop, truncate or raise")
     if config.draft.objective == "pretrain":
@@ -50,6 +54,19 @@ def _carry_row_settings(config: Section) -> None:
     else:
         config.needless("train_on_inputs", "it has no effect with this objective")
     arguments.carry_validation_size(config, "val_set_size")
+
+
+def _carry_images(config: Section) -> None:
+    config.approximated("processor_type", "rows may have images but no audio; see method.trainVisionTower")
+    config.needless("sequence_len", "Axolotl does not apply it to a model with a processor")
+    config.approximated("image_resize_algorithm", "the processor's own applies")
+    size = config.values.get("image_size")
+    if isinstance(size, list) and len(size) == 2 and all(type(side) is int for side in size):
+        pixels = size[0] * size[1]
+    else:
+        pixels = (config.count("image_size") or 0) ** 2
+    if pixels:
+        config.set("image_size", "data.maxImagePixels", pixels, "limits the area, and images keep their shape")
 
 
 def _carry_batch_size(config: Section) -> None:

@@ -34,7 +34,7 @@ def carry_method(config: Section) -> None:
         _carry_lora(config)
     patterns = config.names("unfrozen_parameters")
     if not adapter and all(map(_LANGUAGE_MODEL.fullmatch, patterns)) and "language_model" in str(patterns):
-        config.approximated("unfrozen_parameters", "the whole language model is trained, and never a vision tower")
+        config.approximated("unfrozen_parameters", "the whole language model is trained, and not a vision tower")
     else:
         config.unsupported("unfrozen_parameters", "training parameters chosen by pattern; see method.freeze")
 

@@ -7,7 +7,8 @@ from lorakeet.importers.section import Section
 _HARMLESS_PLUGINS = ("liger", "cut_cross_entropy", "kernels", "expert_parallel", "swanlab", "lm_eval")
 
 _FEATURES = {
-    "images and audio": "processor_type image_size | processor_kwargs image_resize_algorithm role_boundaries",
+    "settings of the processor; see data.maxImagePixels": "processor_kwargs",
+    "other boundaries of the trained text than the chat template's": "role_boundaries",
     "a GPTQ base model; pass the unquantized one as --model": "gptq | gptq_*",
     "quantization-aware training": "qat use_onebitllms nvfp4_merge_aware",
     "ReLoRA": "relora relora_steps jagged_restart_steps | relora_* jagged_restart_*",
@@ -65,7 +66,7 @@ _NEEDLESS = {
     tables.OUTPUT: "output_dir",
     tables.RESUMING: "auto_resume_from_checkpoints save_only_model save_first_step save_safetensors "
     "dynamic_checkpoint tokenizer_save_jinja_files",
-    "a vision tower is never trained": "freeze_mm_modules",
+    "a vision tower is frozen unless method.trainVisionTower is set": "freeze_mm_modules",
     "HF_TOKEN comes from credentialsSecret, or the environment": "hf_use_auth_token",
 }
 _LEFT_OUT = {

@@ -45,9 +45,22 @@ def carry_datasets(config: Section) -> None:
         if sources:
             config.set(key, f"data.{role}", sources)
     config.carried("dataset_dir max_samples")
+    if any("image" in each.get("columns", {}) for each in config.draft.get("data.train")):
+        _carry_image_settings(config)
     if train[1:]:
         config.only("mix_strategy", ["concat"], "interleaving datasets; see a source's repeat and maxRows")
     config.needless("mix_strategy interleave_probs", "datasets are concatenated")
+
+
+def _carry_image_settings(config: Section) -> None:
+    if pixels := config.count("image_max_pixels"):
+        config.set("image_max_pixels", "data.maxImagePixels", pixels, "limits the processor, and not the file")
+    config.approximated("image_min_pixels", "the processor's own minimum applies")
+    config.approximated("media_dir", "an image's path is relative to its data file")
+    config.only("image_do_pan_and_scan", [False], "cropping images")
+    trained = [key for key in ("freeze_vision_tower", "freeze_multi_modal_projector") if config.get(key, bool) is False]
+    for key in trained if config.get("finetuning_type", str) != "freeze" else []:
+        config.set(key, "method.trainVisionTower", True, "trains both the vision tower and its projector")
 
 
 def _read_dataset_info(config: Section, names: list[str]) -> tuple[Path, Json]:
@@ -108,7 +121,7 @@ def _columns(entry: Section) -> dict[str, str]:
     if bool(entry.get("ranking", bool)) != (objective in _ON_PAIRS):
         raise entry.error("ranking", "must be true for the stages rm and dpo, and only for those; use another dataset")
     entry.carried("formatting ranking")
-    given.unsupported("images videos audios", "images, video and audio")
+    given.unsupported("videos audios", "video and audio")
 
     roles = (_ALPACA if formatting == "alpaca" else {"messages": "messages"}) | _SHARED
     if objective == "pretrain":
@@ -116,6 +129,10 @@ def _columns(entry: Section) -> dict[str, str]:
         given.unsupported("query messages history", "pretraining on more than one column of text")
     elif objective in _ON_PAIRS:
         roles.pop("response", None)
+    if OBJECTIVES[objective].takes_images:
+        roles["images"] = "image"
+    else:
+        given.unsupported("images", "images in this stage")
     if objective != "kto":
         roles.pop("kto_tag", None)
         given.unsupported("kto_tag", "rows with a KTO label in another stage")

@@ -66,7 +66,8 @@ _LEFT_OUT = {
 
 def classify_other_keys(config: Section) -> None:
     for key in ("freeze_vision_tower", "freeze_multi_modal_projector"):
-        config.only(key, [True], "training a vision tower or its projector")
+        if key in config.remaining():
+            config.only(key, [True], "training a vision tower without images, or with finetuning_type: freeze")
     tables.apply_features(config, _FEATURES)
     tables.apply_reasons(config, Outcome.APPROXIMATED, _APPROXIMATED)
     tables.apply_reasons(config, Outcome.NEEDLESS, _NEEDLESS)

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from lorakeet.api.objectives import RowType
 from lorakeet.api.spec_data import Source
-from lorakeet_trainer.data.row_formats.columns import detect_row_format, normalize_name
+from lorakeet_trainer.data.row_formats.columns import normalize_name
+from lorakeet_trainer.data.row_formats.row_images import header_format
 from lorakeet_trainer.data.types import FileError, RawRow, RowError, RowFormatError
 
 HEADER_SEARCH_ROWS = 40
@@ -23,7 +24,7 @@ class ReadOptions:
 
     def has_known_columns(self, cells: list[str]) -> bool:
         try:
-            detect_row_format(tuple(cell for cell in cells if cell.strip()), self.source.columns, self.row_type)
+            header_format(tuple(cell for cell in cells if cell.strip()), self.source.columns, self.row_type)
         except RowFormatError:
             return False
         return True
@@ -78,7 +79,7 @@ def named_rows(rows: Iterable[TableRow], header_line: int, options: ReadOptions)
 def _validate_header(header: list[str], options: ReadOptions) -> list[str]:
     names = [cell for cell in header if cell.strip()]
     try:
-        row_format = detect_row_format(tuple(dict.fromkeys(names)), options.source.columns, options.row_type)
+        row_format = header_format(tuple(dict.fromkeys(names)), options.source.columns, options.row_type)
     except RowFormatError as error:
         raise FileError(str(error)) from error
     for name in row_format.used():

@@ -22,7 +22,7 @@ from lorakeet_trainer.data.images.sources import CollectedImages, source_key
 from lorakeet_trainer.data.row_formats.parse import as_row, read_example
 from lorakeet_trainer.data.row_formats.row_images import image_column
 from lorakeet_trainer.data.sources.fetch import DataFile, FetchedData, FetchedSource
-from lorakeet_trainer.data.types import FileError, ImageError, RawRow, RowError
+from lorakeet_trainer.data.types import FileError, ImageError, RawRow, RowError, RowFormatError, RowImageError
 from lorakeet_trainer.process.activity import report_activity
 
 _THREADS = 8
@@ -30,23 +30,27 @@ _THREADS = 8
 _MENTION = re.compile(r"""image(s?\s*\\?["']|_url|/)""")
 
 
-def _may_have_images(value: Any, columns: Columns) -> bool:
+def may_have_images(value: Any, columns: Columns) -> bool:
     """A quick test, so that rows of text are not parsed twice."""
     if columns.image or (isinstance(value, dict) and image_column(tuple(value), columns)):
         return True
     return bool(_MENTION.search(str(value).lower()))
 
 
-def image_sources(value: Any, columns: Columns, spec: Spec, warnings: Counter[str]) -> list[str]:
-    """Returns the sources of a row's images. An invalid row has none here, and is reported when it is tokenized."""
+def image_sources(value: Any, columns: Columns, spec: Spec, warnings: Counter[str]) -> list[str] | None:
+    """Returns the sources of a row's images, or None if it has images but is invalid. Tokenizing it reports why."""
     sources: list[str] = []
 
     def record(source: str) -> int:
         sources.append(source)
         return 0
 
-    with suppress(RowError):
+    try:
         read_example(value, columns, spec, lambda text: warnings.update([text] * ("columns.image" in text)), record)
+    except RowError as error:
+        suggests_image = isinstance(error, RowFormatError) and "image" in error.suggestion
+        if not sources and (columns.image or suggests_image or isinstance(error, RowImageError)):
+            return None
     return sources
 
 
@@ -54,6 +58,7 @@ class _Collector:
     def __init__(self, config: TrainerConfig, scratch: Path, pool: ThreadPoolExecutor) -> None:
         self._config, self._scratch, self._pool = config, scratch, pool
         self.images = CollectedImages(ImageWriter(scratch))
+        self.has_images = False
 
     def add(self, fetched: FetchedSource) -> FetchedSource:
         source, warnings = fetched.source, Counter[str]()
@@ -77,7 +82,7 @@ class _Collector:
                     with suppress(RowError):
                         self._column_names |= dict.fromkeys(names := tuple(as_row(row.value)))
                         self._has_column = bool(image_column(names, source.columns))
-                if _may_have_images(row.value, source.columns):
+                if may_have_images(row.value, source.columns):
                     yield row
 
     def _add_file(
@@ -105,10 +110,9 @@ class _Collector:
 
         seen: set[bytes] = set()
         for line, value in rows:
-            for source in image_sources(value, fetched.source.columns, self._config.spec, warnings):
-                if not self._config.spec.objective.info.takes_images:
-                    problem = f"has an image, which objective.type: {self._config.spec.objective.type} cannot train on"
-                    raise JobError(Reason.INVALID_DATA, f"{file.uri} line {line}: {problem}. Use sft, dpo or grpo.")
+            sources = image_sources(value, fetched.source.columns, self._config.spec, warnings)
+            self.has_images |= sources != []
+            for source in sources or []:
                 if (key := source_key(file.uri, source)) not in seen:
                     seen.add(key)
                     pending.append((key, line, self._pool.submit(reader.read, source, file.uri)))
@@ -125,10 +129,10 @@ def collect_images(config: TrainerConfig, data: FetchedData, scratch: Path) -> F
     with ThreadPoolExecutor(_THREADS) as pool:
         collector = _Collector(config, scratch, pool)
         train, validation = ([*map(collector.add, sources)] for sources in (data.train, data.validation))
-        only_text = (train or validation) and not collector.images.found
+        only_text = (train or validation) and not collector.has_images
         test = [*map(collector.add, data.test)]
-    if only_text and collector.images.found:
+    if only_text and collector.has_images:
         message = "data.test has images, but the training and validation rows have none. Score it in a job of its own."
         raise JobError(Reason.INVALID_DATA, message)
-    images = collector.images if collector.images.found else None
+    images = collector.images if collector.has_images else None
     return replace(data, train=train, validation=validation, test=test, images=images)

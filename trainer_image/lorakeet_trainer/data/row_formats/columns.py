@@ -47,6 +47,15 @@ def has_prompt_column(names: tuple[str, ...], columns: Columns) -> bool:
     )
 
 
+def require_completion_column(names: tuple[str, ...], columns: Columns, image: str) -> None:
+    """For a row whose prompt is just its image."""
+    if not (columns.completion or any(normalize_name(name) in _NAMES["completion"] for name in names)):
+        others = unused_columns(tuple(name for name in names if name != image), RowFormat())
+        problem = "has an image, but does not say which columns to train on"
+        roles = dict(zip(["prompt", "completion"][-max(1, len(others)) :], [*others, UNKNOWN], strict=False))
+        raise _format_error(names, problem, image=image, **roles)
+
+
 @dataclass(frozen=True)
 class RowFormat:
     """Maps each role to a column name, as the file spells it."""

@@ -25,6 +25,12 @@ def is_binary(source: str) -> bool:
     return bool(_BINARY.search(source, 0, 4096))
 
 
+def is_image_file(value: str) -> bool:
+    return value.startswith(("\udc89PNG", "\udcff\udcd8", "RIFF", "GIF8", "BM", "II*", "MM\0", "\0\0\0")) and is_binary(
+        value
+    )
+
+
 def source_of(value: Any) -> str:
     """Returns the source in a part or in a column's value, or "" if it has none."""
     if not isinstance(value, dict):

@@ -27,7 +27,7 @@ def read_example(
     if look_up is None:
         reject_image_column(row, columns)
         return _read_row(row, columns, spec, warn)
-    row, columns, images = take_images(row, columns, look_up, warn)
+    row, columns, images = take_images(row, columns, spec.objective.info.row_type, look_up, warn)
     example, other_columns = _read_row(row, columns, spec, warn)
     return images.attach(example), other_columns
 

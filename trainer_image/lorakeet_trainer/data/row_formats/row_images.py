@@ -8,11 +8,28 @@ from functools import lru_cache
 from typing import Any
 
 from lorakeet.api.base import Json
+from lorakeet.api.objectives import RowType
 from lorakeet.api.spec_data import Columns
-from lorakeet_trainer.data.row_formats.columns import has_prompt_column, normalize_name
+from lorakeet_trainer.data.row_formats.columns import (
+    RowFormat,
+    detect_row_format,
+    has_prompt_column,
+    normalize_name,
+    require_completion_column,
+)
 from lorakeet_trainer.data.row_formats.image_parts import DELIMITED, DELIMITER, is_binary, source_of
 from lorakeet_trainer.data.row_formats.json_values import as_structure
-from lorakeet_trainer.data.types import IMAGE_MARK, Conversation, Document, Example, Pair, Prompt, RowError, Unpaired
+from lorakeet_trainer.data.types import (
+    IMAGE_MARK,
+    Conversation,
+    Document,
+    Example,
+    Pair,
+    Prompt,
+    RowError,
+    RowImageError,
+    Unpaired,
+)
 
 ImageLookup = Callable[[str], int]
 """Returns the number of the image at a source, or raises RowError."""
@@ -62,14 +79,14 @@ class RowImages:
             case Pair(sides=(Conversation() as chosen, Conversation() as rejected)):
                 return Pair((self._attach(chosen), self._attach(rejected)))
             case Document() | Pair() if self.sources:
-                raise RowError("has an image but no prompt and completion; add them, or set the source's columns")
+                raise RowImageError("has an image but no prompt and completion; add them, or set the source's columns")
         return example
 
     def _attach(self, conversation: Conversation) -> Conversation:
         messages, sources = list(conversation.messages), self.sources or []
         inputs = [index for index, message in enumerate(messages) if message["role"] != "assistant"]
         if any(DELIMITER in message["content"] for message in messages if message["role"] == "assistant"):
-            raise RowError("has an image in an assistant turn; models read images, but do not write them")
+            raise RowImageError("has an image in an assistant turn; models read images, but do not write them")
         if any(IMAGE_MARK in message["content"] for message in messages):
             raise RowError(f"holds U+{ord(IMAGE_MARK):04X}, which is not a valid character; remove it")
 
@@ -82,11 +99,11 @@ class RowImages:
         if sources and not places:
             first = next((index for index in inputs if messages[index]["role"] == "user"), None)
             if first is None:
-                raise RowError("has an image but no user turn")
+                raise RowImageError("has an image but no user turn")
             content = 2 * DELIMITER * len(sources) + messages[first]["content"]
             messages[first], places = messages[first] | {"content": content}, len(sources)
         if places != len(sources):
-            raise RowError(
+            raise RowImageError(
                 f"marks the place of {places} images, but its image column has {len(sources)}; make them agree"
             )
         remaining, numbers = iter(sources), list[int]()
@@ -100,23 +117,46 @@ class RowImages:
         return replace(conversation, messages=messages, images=tuple(numbers)) if numbers else conversation
 
 
+def _is_used(columns: Columns, row_type: RowType) -> bool:
+    """Whether an image column counts even if no text marks a place. A mapping can leave it out."""
+    has_mapping = columns.prompt or columns.completion or columns.messages or columns.text or columns.chosen
+    return bool(columns.image) or not (has_mapping or row_type == "text")
+
+
+def _needs_prompt(names: tuple[str, ...], column: str, columns: Columns, row_type: RowType) -> bool:
+    """Whether the image is the whole prompt, as in classification."""
+    if has_prompt_column(tuple(name for name in names if name != column), columns):
+        return False
+    if row_type != "prompt":
+        require_completion_column(names, columns, column)
+    return True
+
+
+def header_format(names: tuple[str, ...], columns: Columns, row_type: RowType) -> RowFormat:
+    """`detect_row_format` for a table's header, which may have an image column."""
+    if not ((column := image_column(names, columns)) and _is_used(columns, row_type)):
+        return detect_row_format(names, columns, row_type)
+    added = ["prompt"] * _needs_prompt(names, column, columns, row_type)
+    return detect_row_format((*(name for name in names if name != column), *added), _without_image(columns), row_type)
+
+
 def take_images(
-    row: Json, columns: Columns, look_up: ImageLookup, warn: Callable[[str], None]
+    row: Json, columns: Columns, row_type: RowType, look_up: ImageLookup, warn: Callable[[str], None]
 ) -> tuple[Json, Columns, RowImages]:
     """Returns the row and its `columns` without the image column, and the images."""
-    column, is_named = image_column(tuple(row), columns), bool(columns.image)
-    has_mapping, columns = bool(columns.prompt or columns.completion or columns.messages), _without_image(columns)
-    if column is None:
-        return row, columns, RowImages(look_up, None)
-    if has_mapping and not is_named and not marks_places(row, column):
-        if row[column]:
+    column, others = image_column(tuple(row), columns), _without_image(columns)
+    if column is None or not (_is_used(columns, row_type) or marks_places(row, column)):
+        if column and row[column]:
             warn(f"have the column {column!r}, which is not used, since columns.image does not name it")
-        return row, columns, RowImages(look_up, None)
+        return row, others, RowImages(look_up, None)
     rest = copy(row)  # A DecodedRow stays one.
     sources = _sources(rest.pop(column))
-    if sources and not has_prompt_column(tuple(rest), columns):  # As in image classification.
+    is_plain_text = not sources and "text" in row
+    if not is_plain_text and _needs_prompt(tuple(row), column, others, row_type):
+        if not sources:
+            raise RowImageError(f"has nothing under {column!r}")
         rest["prompt"] = 2 * DELIMITER * len(sources)
-    return rest, columns, RowImages(look_up, sources)
+    return rest, others, RowImages(look_up, sources)
 
 
 @lru_cache(maxsize=64)
