@@ -23,6 +23,7 @@ _TAGS = {
     "observation_tag": ROLES["tool"],
     "function_tag": ["function_call"],
 }
+_WITH_IMAGES = [name for name, info in OBJECTIVES.items() if info.takes_images]
 _ON_PAIRS = [name for name, info in OBJECTIVES.items() if info.row_type == "pair"]
 
 
@@ -129,7 +130,7 @@ def _columns(entry: Section) -> dict[str, str]:
         given.unsupported("query messages history", "pretraining on more than one column of text")
     elif objective in _ON_PAIRS:
         roles.pop("response", None)
-    if OBJECTIVES[objective].takes_images:
+    if objective in _WITH_IMAGES:
         roles["images"] = "image"
     else:
         given.unsupported("images", "images in this stage")

@@ -40,7 +40,7 @@ def is_known_column(name: str) -> bool:
 
 
 def has_prompt_column(names: tuple[str, ...], columns: Columns) -> bool:
-    prompts = _NAMES["prompt"] | _NAMES["messages"] | _NAMES["chosen"] | {"contents"}  # A pair's sides may hold it.
+    prompts = _NAMES["prompt"] | _NAMES["messages"] | _NAMES["chosen"] | {"contents"}  # The last is Vertex AI's.
     others = (name for name in names if name != columns.completion)
     return bool(columns.prompt or columns.messages or columns.chosen) or any(
         normalize_name(n) in prompts for n in others

@@ -125,7 +125,7 @@ def _is_used(columns: Columns, row_type: RowType) -> bool:
 
 def _needs_prompt(names: tuple[str, ...], column: str, columns: Columns, row_type: RowType) -> bool:
     """Whether the image is the whole prompt, as in classification."""
-    if has_prompt_column(tuple(name for name in names if name != column), columns):
+    if row_type in ("pair", "text") or has_prompt_column(tuple(name for name in names if name != column), columns):
         return False
     if row_type != "prompt":
         require_completion_column(names, columns, column)
