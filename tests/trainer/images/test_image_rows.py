@@ -170,6 +170,14 @@ def test_a_dataset_of_images_and_class_labels_needs_no_prompt(tokenize, tmp_path
     )
 
 
+def test_a_row_that_lacks_its_prompt_or_its_image_is_counted_in_a_warning(tokenize, tmp_path):
+    rows = [{"answer": "a", "file": "a.png"}, {"question": "b", "answer": "c", "file": ""}]
+    assert tokenize(tmp_path, rows, {"columns": {"image": "file"}}).warnings == [
+        "Rows that have no prompt column, so their image is the whole prompt: 1.",
+        "Rows that have no image under 'file': 1.",
+    ]
+
+
 def test_both_sides_of_a_pair_have_the_image(tokenize, tmp_path):
     rows = [
         {"prompt": QUESTION, "chosen": ANSWER, "rejected": "No", "images": ["a.png"]},

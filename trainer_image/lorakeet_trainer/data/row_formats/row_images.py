@@ -145,6 +145,8 @@ def take_images(
 ) -> tuple[Json, Columns, RowImages]:
     """Returns the row and its `columns` without the image column, and the images."""
     column, others = image_column(tuple(row), columns), _without_image(columns)
+    if columns.image and not (column and row[column]):
+        warn(f"have no image under {columns.image!r}")
     if column is None or not (_is_used(columns, row_type) or marks_places(row, column)):
         if column and row[column]:
             warn(f"have the column {column!r}, which is not used, since columns.image does not name it")
@@ -155,6 +157,7 @@ def take_images(
     if not is_plain_text and _needs_prompt(tuple(row), column, others, row_type):
         if not sources:
             raise RowImageError(f"has nothing under {column!r}")
+        warn("have no prompt column, so their image is the whole prompt")
         rest["prompt"] = 2 * DELIMITER * len(sources)
     return rest, others, RowImages(look_up, sources)
 
