@@ -85,10 +85,10 @@ TEMPLATE = (
 )
 
 
-def save_tiny_vlm(folder, family, template=TEMPLATE, tower=None, **image_settings):
+def save_tiny_vlm(folder, family, template=TEMPLATE, tower=None, adds_bos=False, **image_settings):
     settings = FAMILIES[family]
     tokenizer = PreTrainedTokenizerFast(
-        tokenizer_object=tiny_tokenizer().backend_tokenizer,
+        tokenizer_object=tiny_tokenizer(adds_bos=adds_bos).backend_tokenizer,
         bos_token="<s>",
         eos_token="<|im_end|>",
         pad_token="</s>",

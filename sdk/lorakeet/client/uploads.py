@@ -45,11 +45,16 @@ def _expand_path(path: Path) -> tuple[Path, list[Path], str]:
     return root, files, pattern
 
 
+def _sources_at(spec: Spec, uri: str) -> list[Source]:
+    return [each for each in spec.inputs if isinstance(each, Source) and each.uri == uri]
+
+
 def _images_beside(spec: Spec, uri: str, files: list[Path]) -> list[Path]:
     """Returns the images that the source at `uri` names, and that are not among its `files` already."""
     tables = [file for file in files if file.suffix.lower() not in IMAGE_SUFFIXES]
-    sources = [each for each in spec.inputs if isinstance(each, Source) and each.uri == uri]
-    return sorted({image for source in sources for image in named_images(spec, source, tables)} - set(files))
+    return sorted(
+        {image for source in _sources_at(spec, uri) for image in named_images(spec, source, tables)} - set(files)
+    )
 
 
 class Uploader:
@@ -79,7 +84,7 @@ class Uploader:
         names = [file.relative_to(root).as_posix() for file in files]
         digest = fingerprint([[name, digest_file(file).sha256] for name, file in zip(names, files, strict=True)])
         if not (upload_to := self._upload_to or self._default_upload_uri()):
-            if images:
+            if images and any(each.columns.image for each in _sources_at(spec, uri)):  # Else the model may ignore them.
                 raise JobError(Reason.INVALID_SPEC, f"The images of {uri} do not fit in a ConfigMap. {_REMEDY}")
             return self._to_config_map(Path(uri), digest), None
         target = join_uri(upload_to, digest)

@@ -56,7 +56,7 @@ def eval_spec(result: LocalResult, data: Path, options: EvalOptions, say: Say) -
             rows["trainOn"] = train_on
         if result.adapter_config and result.template:
             model["chatTemplate"] = {"inline": result.template}
-    if found.images and (pixels := result.spec.get("data", {}).get("maxImagePixels")):
+    if pixels := result.spec.get("data", {}).get("maxImagePixels"):
         rows["maxImagePixels"] = pixels
     try:
         evaluation = _evaluation(result, found.objective, options, say)

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from lorakeet_trainer.data.batching.collate import collate
-from lorakeet_trainer.data.dataset import TokenDataset
+from lorakeet_trainer.data.dataset import TokenDataset, TokenSequence
 from lorakeet_trainer.data.image_tokens import image_numbers
 from lorakeet_trainer.models.fused.patch import patch_model
 from lorakeet_trainer.models.load import load_base
@@ -79,6 +79,12 @@ def test_wrong_positions_in_the_tree_fall_back_to_padded_batches(config, monkeyp
     monkeypatch.setattr(ImageInputs, "row_positions", lambda *_: None)
     (warning,) = probe_images(model, config, CPU)
     assert (model.attention, "different results from transformers" in warning) == ("padded", True)
+
+
+def test_a_completion_may_hold_the_placeholder_token(config):
+    model, (row,) = loaded(config), TokenDataset.open(config.tokens).sequences([0])
+    sampled = TokenSequence.from_completion(row.ids, [model.images.token_id, 5])
+    assert model(collate([sampled], CPU.device)).isfinite().tolist() == [True, True]
 
 
 class Launcher(list):

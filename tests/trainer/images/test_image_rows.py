@@ -11,6 +11,8 @@ import openpyxl
 import pyarrow
 import pyarrow.parquet
 import pytest
+from tokenizers import Tokenizer
+from transformers import AutoTokenizer
 
 from lorakeet.api.reasons import JobError, Reason
 from lorakeet_trainer.data import limits
@@ -22,6 +24,7 @@ from lorakeet_trainer.data.sources.fetch import fetch_data
 from lorakeet_trainer.preflight.images import bounded_processor, process_images
 from lorakeet_trainer.preflight.run import make_record, pin_inputs
 from tests.support.jobs import jsonl, make_order
+from tests.support.pods import checked
 from tests.support.vision import (
     FAMILIES,
     ROWS,
@@ -108,6 +111,8 @@ FORMATS = {
     "Qwen": user({"type": "image", "image": "./a.png"}, TEXT),
     "TRL": user({"type": "image", "text": None, "index": 0}, TEXT) | {"images": ["a.png"]},
     "TRL, no placeholder": {"prompt": [{"role": "user", "content": QUESTION}], "completion": [REPLY], "image": "a.png"},
+    "in a part and in the column": user({"type": "image", "image": data_url(A)}, TEXT) | {"images": ["a.png"]},
+    "a last turn with no answer": chat(f"<image>{QUESTION}", ANSWER, "And <image>?", images=["a.png", "b.png"]),
     "LLaMA-Factory": {"instruction": f"<image>{QUESTION}", "input": "", "output": ANSWER, "images": ["a.png"]},
     "LLaVA": {
         "conversations": [{"from": "human", "value": f"<image>{QUESTION}"}, {"from": "gpt", "value": ANSWER}],
@@ -215,7 +220,10 @@ BAD_ROWS = {
     "the image 'http://a.test/b.png' must be at https://": chat("a", "b", images=["http://a.test/b.png?key=secret"]),
     "marks the place of 2 images, but its image column has 1": chat("<image><image>", "b", images=["a.png"]),
     "marks the place of 1 images, but its image column has 0": chat("<image>", "b"),
-    "has an image that is not a path": chat("a", "b", images=[7]),
+    "has an image that is not a path": chat("<image>", "b", images=[7]),
+    "others in its image column": user({"type": "image", "url": "b.png"}) | {"images": ["a.png"]},
+    "is not a valid URL": chat("a", "b", images=["https://[127.0.0.1/a.png?key=secret"]),
+    "the image 'signed.png' does not exist": chat("a", "b", images=["signed.png?key=secret"]),
     "names an image by its file_id": user({"type": "input_image", "file_id": "file-1"}),
     "has an image in an assistant turn": chat("a", [{"type": "image", "url": "a.png"}]),
     "columns: {image: image, completion: caption}": {"caption": "a", "id": 1, "image": "a.png"},
@@ -289,6 +297,54 @@ def test_an_image_column_that_a_mapping_leaves_out_is_not_fetched_and_changes_no
     assert "'image', which is not used, since columns.image does not name it" in inputs.data.train[0].warnings[0]
 
 
+@pytest.mark.parametrize(
+    ("row", "objective"),
+    [
+        ({"prompt": "a", "completion": "b", "image": "nginx:1.27"}, "sft"),
+        ({"prompt": "a", "completion": "b", "images": 3}, "sft"),
+        ({"prompt": "a", "chosen": "b", "rejected": "c", "image": "a.png"}, "reward"),
+        ({"text": "a", "image": "a.png"}, "pretrain"),
+    ],
+)
+def test_a_job_on_text_stays_one_whatever_else_is_named_image(tiny_vlm, tmp_path, row, objective):
+    spec = image_spec(tmp_path, tiny_vlm, [row], objective={"type": objective})
+    assert pin_inputs(make_order(spec), tmp_path / "scratch").data.images is None
+
+
+def test_for_a_text_model_a_tool_result_stays_json_whatever_its_type(tiny_model, tmp_path):
+    result = [{"type": "image_url", "image_url": {"url": "https://a.test/b.png"}}]
+    rows = [{"messages": [{"role": "user", "content": "Look"}, {"role": "tool", "content": result}, REPLY]}] * 2
+    _, prepared, info = record_of(image_spec(tmp_path, tiny_model, rows), tmp_path)
+    assert json.dumps(result) in Tokenizer.from_str(info.tokenizer_json).decode(prepared.tokens.ids.tolist())
+
+
+def test_slashes_that_pandas_escapes_hide_no_image(tokenize, tmp_path):
+    (tmp_path / "pandas.jsonl").write_text(jsonl([FORMATS["Vertex AI"]] * 2).replace("/", "\\/"))
+    assert tokenize(tmp_path, [], {"uri": str(tmp_path / "pandas.jsonl")}).counts.images == 1
+
+
+def test_the_bos_that_a_processor_adds_is_trained_and_its_template_is_exported(tmp_path):
+    base = save_tiny_vlm(tmp_path / "base", "qwen3_vl", adds_bos=True)
+    (base / "chat_template.json").write_text(json.dumps({"chat_template": (base / "chat_template.jinja").read_text()}))
+    (base / "chat_template.jinja").unlink()
+    tokens = record_of(image_spec(tmp_path, base), tmp_path)[1].tokens
+    ((ids, _),), exported = tokens.sequences([3]), tokens.folder / "tokenizer"
+    for folder in (base, exported):
+        assert stock_inputs(stock_processor(folder), tmp_path, ROWS[3])["input_ids"][0, :-1].tolist() == ids.tolist()
+    assert (
+        AutoTokenizer.from_pretrained(exported).apply_chat_template(ROWS[3]["messages"])["input_ids"][:-1]
+        == ids.tolist()
+    )
+    assert ids[0] == 0
+
+
+def test_a_changed_image_is_named_as_the_cause_of_a_new_run(tiny_vlm, tmp_path):
+    order = make_order(image_spec(tmp_path, tiny_vlm))
+    checked(order, tmp_path)
+    picture(9).save(tmp_path / "a.png")
+    assert f"the images of {tmp_path}/rows.jsonl" in str(checked(order, tmp_path)[1].new_run)
+
+
 @pytest.mark.parametrize("name", ["OpenAI", "TRL", "LLaMA-Factory", "Vertex AI"])
 def test_a_text_model_refuses_images(tiny_model, tmp_path, name):
     with pytest.raises(JobError, match="line 1: has an image, and the model takes only text"):
@@ -315,7 +371,7 @@ TEXT_ROWS = [chat("a", "b")]
         ),
         (ROWS, {"model": {"chatTemplate": {"inline": TEMPLATE}}}, "has 1 images, and the chat template prints 0"),
         (
-            [{"prompt": "a", "chosen": "b", "rejected": "c", "image": "a.png"}],
+            [{"prompt": "<image>", "chosen": "b", "rejected": "c", "image": "a.png"}],
             {"objective": {"type": "reward"}},
             "reward cannot",
         ),

@@ -182,6 +182,9 @@ def test_predict_answers_rows_with_and_without_images(run):
     )
     predict(parse_arguments([str(run["run"]), str(file)]), output := io.BytesIO())
     assert [json.loads(line)["answer"] for line in output.getvalue().splitlines()] == ["The light", "Done", "The fan"]
+    file.write_text('question\n"Turn on the fan in the kitchen, please"\n')
+    predict(parse_arguments([str(run["run"]), str(file)]), output := io.BytesIO())
+    assert json.loads(output.getvalue())["answer"] == "Done"
     file.write_text("question,image\nWhat is on?,gone.png\n")
     with pytest.raises(JobError, match=r"new\.csv line 2: the image 'gone\.png' does not exist"):
         predict(parse_arguments([str(run["run"]), str(file)]), io.BytesIO())

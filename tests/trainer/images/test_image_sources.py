@@ -40,6 +40,12 @@ def test_in_a_bucket_paths_are_relative_to_the_data_file_and_within_the_prefixes
     *found, missing = collected(tmp_path, f"{bucket.uri}/team/data", **limits)
     assert found == [A, B, B]
     assert f"does not exist at {bucket.uri}/team/data/img/gone.png" in missing
+    with pytest.raises(JobError, match="is outside"):  # As an older operator gives them.
+        collected(
+            tmp_path,
+            bucket.put("team/data/rows.jsonl", rows(outside)),
+            limits=Limits(uri_prefixes=[f"{bucket.uri}/team"]),
+        )
     for source in (outside, "../../team-b/b.png", "img/%2e%2e/%2e%2e/%2e%2e/team-b/b.png", "gs://other/b.png"):
         with pytest.raises(JobError, match=r"rows\.jsonl line 2: .* is outside limits\.uriPrefixes") as raised:
             collected(tmp_path, bucket.put("team/data/rows.jsonl", rows("img/a.png", source)), **limits)

@@ -3,7 +3,7 @@
 Given formats, as JSON, it picks the first that fits. It does not import torch.
 """
 
-import re
+import os
 import shlex
 import sys
 import tempfile
@@ -172,8 +172,9 @@ def _with_image_paths(path: Path, found: DetectedFormat) -> DetectedFormat:
     """Takes a column whose values all name image files for the image column, whatever it is called."""
     rows = [as_row(value) for _, value in islice(_raw_rows(path, reading_spec(found)), _SAMPLE_ROWS)]
     for name in rows[0]:
-        values = [str(row[name]).strip().lower() for row in rows if row.get(name)]
-        if values and all(re.search(r"^\S*$|/", each) and each.endswith(IMAGE_SUFFIXES) for each in values):
+        values = [str(row[name]).strip() for row in rows if row.get(name)]
+        is_local = name == found.columns.get("prompt") or any(os.path.exists(path.parent / each) for each in values)  # noqa: PTH110
+        if values and is_local and all(each.lower().endswith(IMAGE_SUFFIXES) for each in values):
             others = {role: column for role, column in found.columns.items() if column != name}
             return _try_format(path, found.replace(columns={"image": name} | others))
     return found

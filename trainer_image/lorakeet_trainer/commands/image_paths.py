@@ -16,7 +16,7 @@ from lorakeet.api.uris import parse_uri
 from lorakeet.protocol.check_result import PathsRequest
 from lorakeet_trainer.data.file_formats.dispatch import read_rows
 from lorakeet_trainer.data.images.collect import image_sources, may_have_images
-from lorakeet_trainer.data.images.locations import is_embedded
+from lorakeet_trainer.data.row_formats.image_parts import is_embedded
 from lorakeet_trainer.data.types import FileError
 
 

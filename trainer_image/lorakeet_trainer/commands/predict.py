@@ -36,7 +36,8 @@ from lorakeet_trainer.commands.result_model import (
 from lorakeet_trainer.data.dataset import TokenSequence
 from lorakeet_trainer.data.eval_prompts import EvalPrompt, decode_completion
 from lorakeet_trainer.data.image_tokens import is_image
-from lorakeet_trainer.data.images.archive import ImageArchive
+from lorakeet_trainer.data.images.archive import ImageArchive, ImageWriter
+from lorakeet_trainer.data.images.sources import CollectedImages
 from lorakeet_trainer.data.tokenization.tokenizer_info import TokenizerInfo
 from lorakeet_trainer.planning.memory import MAX_MICRO_BATCH_TOKENS
 
@@ -156,14 +157,15 @@ def _predict(arguments: argparse.Namespace, output: BinaryIO, scratch: Path) -> 
     location = locate(result, uri, revision, trust=arguments.trust_remote_code)
     say("Reading the rows")
     config, processed, images = load_config(location), None, None
-    if has_vision_tower(config) and (collected := images_of_file(arguments.data, spec, scratch)):
+    collected = images_of_file(arguments.data, spec, scratch) if has_vision_tower(config) else None
+    if collected or "images" in result.record:  # Rows of text are then rendered as they were in training too.
         from lorakeet_trainer.preflight.images import process_images
 
         processor = result_processor(result, location)
-        processed = process_images(collected, processor, config.image_token_id)
+        processed = process_images(collected or CollectedImages(ImageWriter(scratch)), processor, config.image_token_id)
     info = _tokenizer_info(result, location, spec, processed.template if processed else None)
     rows = read_prompt_rows(arguments.data, spec, info, say, processed)
-    if processed:
+    if processed and collected:
         images = processor, processed.store(scratch / "archive")
     elif "images" in result.record:
         say("Warning: The result was trained on images, and these rows have none. Name them with --column image=NAME.")

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lorakeet.api.base import Json
-from lorakeet.api.objectives import OBJECTIVES, default_objective
+from lorakeet.api.objectives import OBJECTIVES
 from lorakeet.api.reasons import JobError, Reason
 from lorakeet.api.spec import Spec
 from lorakeet.local.results import LocalResult
@@ -30,6 +30,7 @@ from lorakeet_trainer.data.tokenization.tokenizer_info import TokenizerInfo
 from lorakeet_trainer.data.types import CORRECTED, Document, Example, FileError, Prompt, RowError
 
 _COMPLETION_ROLES = ("completion", "chosen", "rejected", "label")
+_PROMPTS = next(name for name, info in OBJECTIVES.items() if info.row_type == "prompt" and info.takes_images)
 _MAX_LISTED_ERRORS = 5
 
 
@@ -45,7 +46,7 @@ def prompt_spec(result: LocalResult, data: Path, columns: dict[str, str], system
     prompt_only = [{role: each[role] for role in each if role not in _COMPLETION_ROLES} for each in recorded]
     mappings = [*filter(None, prompt_only), *recorded, *([] if columns else [{}])]
     # Read the rows as prompts with no completion. A model that was pre-trained continues plain text instead.
-    candidates = [DetectedFormat(objective=default_objective("prompt"), columns=each) for each in mappings]
+    candidates = [DetectedFormat(objective=_PROMPTS, columns=each) for each in mappings]
     if OBJECTIVES[result.objective].row_type == "text":
         candidates = [*(each.replace(objective=result.objective) for each in candidates), *candidates]
     try:

@@ -29,7 +29,7 @@ def validation_mask(hashes: NDArray[np.uint64], fraction: float | None) -> NDArr
 
 
 def grouped_by_image(hashes: NDArray[np.uint64], image_hashes: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    """Gives the rows about an image one hash, so that no held-out image is trained on.
+    """Gives the rows that have the same images one hash, so that they are held out together.
 
     An image in over a tenth of the rows, such as a logo, groups nothing: holding it out would cost too many rows.
     """

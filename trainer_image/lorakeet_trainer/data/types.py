@@ -1,7 +1,8 @@
 """The types passed between pipeline stages: raw rows, then examples, then tokens."""
 
 import json
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -68,6 +69,8 @@ class Conversation:
     tools: list[Json] | None = None
     images: tuple[int, ...] = ()
     """The number of the image at each IMAGE_MARK in the messages' content."""
+    dropped: Sequence[str] = field(default=(), compare=False)
+    """The content of the row's turns after the last trained one, which may mark the places of further images."""
 
     @cached_property
     def as_json(self) -> str:

@@ -14,6 +14,7 @@ MAX_MICRO_BATCH_TOKENS = 16384  # Larger micro-batches are no faster on a GPU.
 _PROCESS_BYTES = {"cuda": 8 << 30, "cpu": 768 << 20}
 SHARD_FILE_BYTES, EXPORT_FILE_BYTES = 1 << 30, 5 * 10**9
 MAX_FEATURE_CACHE_BYTES = 32 << 30
+IMAGE_THREADS, _PROCESSOR_BYTES_PER_PIXEL = 4, 70  # A processor makes several fp32 copies of an image.
 CORES_PER_GPU = 2  # One core launches kernels. The other prepares batches and saves checkpoints.
 
 
@@ -107,6 +108,8 @@ def host_bytes(spec: Spec, plan: Plan, sizes: Sizes) -> int:
     per_rank = _PROCESS_BYTES[plan.device]
     if plan.device == "cpu":
         per_rank += estimate(spec, plan, sizes).total
+    if model.vision:
+        per_rank += IMAGE_THREADS * _PROCESSOR_BYTES_PER_PIXEL * model.vision.largest_pixels
     if plan.offload:
         per_rank += 16 * plan.trainable_parameters // plan.ranks
     if plan.offload_activations:

@@ -30,6 +30,7 @@ class VisionProfile(Record):
     patches_per_token: float
     largest_patches: int
     """The patches of the largest image."""
+    largest_pixels: int
     layer_inputs: int
     """Per patch: the pixels, and the input of every layer."""
     layer: int

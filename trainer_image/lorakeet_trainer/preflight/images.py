@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from threading import Lock
 from typing import Any
 
 import numpy as np
@@ -70,13 +71,15 @@ def bounded_processor(spec: Spec, model: Path, folder: Path) -> BoundedProcessor
 def process_images(collected: CollectedImages, processor: Any, token_id: int) -> ProcessedImages:
     """Decodes every image in full. The processor runs once for each size, which is all that the tokens depend on."""
     by_size: dict[tuple[int, int], Expansion] = {}
+    lock = Lock()
 
     def process(number: int) -> Expansion | str:
         try:
             image = open_image(collected.writer.read(number))
-            if image.size not in by_size:
-                expansion = expansion_of(processor, image, token_id)
-                by_size[image.size] = expansion._replace(text=sys.intern(expansion.text))
+            with lock:  # The processor can take a gigabyte for one photo.
+                if image.size not in by_size:
+                    expansion = expansion_of(processor, image, token_id)
+                    by_size[image.size] = expansion._replace(text=sys.intern(expansion.text))
         except ImageError as error:
             return str(error)
         except (ValueError, ArithmeticError) as error:
@@ -89,9 +92,10 @@ def process_images(collected: CollectedImages, processor: Any, token_id: int) ->
                 report_activity(f"Opening the images: {start:,}/{count:,}")
                 yield from pool.map(process, range(start, min(start + _CHUNK, count)))
 
-    expansion_of(processor, Image.new("RGB", (256, 256)), token_id)  # A tokenizer sets itself up in its first call.
     expansions = list(process_all(len(collected.writer.names)))
-    return ProcessedImages(collected, expansions, processor.chat_template, processor.image_token, token_id)
+    templates = processor.chat_template
+    template = templates.get("default") if isinstance(templates, dict) else templates
+    return ProcessedImages(collected, expansions, template, processor.image_token, token_id)
 
 
 def store_images(

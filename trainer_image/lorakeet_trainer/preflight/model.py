@@ -13,9 +13,11 @@ from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTok
 from lorakeet.api.plan import Experts
 from lorakeet.api.reasons import JobError, Reason
 from lorakeet.api.spec import Spec
+from lorakeet_trainer.data.chat_template.content_parts import PartsTemplate
 from lorakeet_trainer.data.chat_template.select import plain_template, with_defaults
 from lorakeet_trainer.data.images.sources import ProcessedImages
 from lorakeet_trainer.data.tokenization.tokenizer_info import TokenizerInfo
+from lorakeet_trainer.data.types import RowError
 from lorakeet_trainer.models.auto_classes import serving_class, training_class
 from lorakeet_trainer.models.causality import check_causal
 from lorakeet_trainer.models.introspection import (
@@ -126,6 +128,7 @@ def inspect_model(
     tokens = add_tokens(spec, model, tokenizer, _stop_tokens(folder, config.get_text_config(), tokenizer), adapter)
     tokenizer_info = read_tokenizer_info(spec, folder, config.get_text_config(), tokenizer, template)
     tokenizer_info = replace(tokenizer_info, in_data=tuple(tokens.in_data))
+    tokenizer_info = _as_processor_renders(tokenizer_info, tokenizer) if images else tokenizer_info
     naming, misnamed = _naming(spec, folder, model, classifier, adapter, images=bool(images))
     embeddings = tokens.size or model.get_input_embeddings().num_embeddings
     thresholds = LongRope(model).threshold, query_scaling_threshold(model)
@@ -152,6 +155,16 @@ def inspect_model(
         verifiable,
         unquantized,
     )
+
+
+def _as_processor_renders(info: TokenizerInfo, tokenizer: Any) -> TokenizerInfo:
+    """A processor adds BOS if the template lacks it. The template is exported, since a tokenizer may not have it."""
+    template = info.template
+    with suppress(RowError):
+        text = PartsTemplate(template, info.variables).render([{"role": "user", "content": "a"}], None, prompt=True)
+        if _adds_bos(tokenizer) and not text.startswith(tokenizer.bos_token):
+            template = "{{ bos_token }}" + template
+    return replace(info, template=template, own_template=False)
 
 
 def _check_vision(model: Any, uri: str | None) -> list[str]:
@@ -241,10 +254,14 @@ def _check_tokenizer(tokenizer: Any, uri: str | None) -> None:
         raise JobError(Reason.INVALID_MODEL, message)
 
 
+def _adds_bos(tokenizer: Any) -> bool:
+    return bool(tokenizer.bos_token is not None and tokenizer.encode("a")[0] == tokenizer.bos_token_id)
+
+
 def read_tokenizer_info(spec: Spec, folder: Path, config: Any, tokenizer: Any, template: str | None) -> TokenizerInfo:
     own = tokenizer.chat_template
     templates = own if isinstance(own, dict) else {"default": own}
-    adds_bos = tokenizer.bos_token is not None and tokenizer.encode("a")[0] == tokenizer.bos_token_id
+    adds_bos = _adds_bos(tokenizer)
     kwargs = spec.model.chat_template.kwargs or {}
     chosen = with_defaults(template or templates.get("default") or plain_template(bos=adds_bos), kwargs)
     unchanged = chosen == templates.get("default")

@@ -260,7 +260,7 @@ def make_record(
 
         bounded = image_checks.bounded_processor(spec, model_dir, scratch / "processor")
         images = image_checks.process_images(inputs.data.images, bounded.processor, bounded.token_id)
-    else:
+    elif not spec.evaluates_only:  # `lorakeet eval` passes on a run's limit, whatever the rows are.
         _check_needs_no_images(spec)
     adapter = others.get("adapter")
     model_info = inspect_model(spec, model_dir, inputs.model.weights, inputs.data.template, adapter, images)
@@ -336,7 +336,9 @@ def make_record(
         keeps_columns=spec.objective.info.keeps_columns or spec.effective_evaluation.reads_columns,
         checked_graders=[*map(grader_hash, spec.effective_evaluation.graders or [])],
         test=test,
-        data_files={file.uri: file.sha256 for source in sources for file in source.files},
+        data_files={
+            name: sha256 for source in sources for file in source.files for name, sha256 in file.digests.items()
+        },
         libraries=installed_versions(_LIBRARIES),
         data=prepared.counts,
         lengths=prepared.tokens.histogram(),

@@ -92,7 +92,7 @@ class RunRecord(Record):
     others: dict[str, PinnedModel]
     """The other pinned models, if any: an initial adapter, a reward model or a teacher, and that model's base."""
     data_files: dict[str, str]
-    """Each data file's SHA-256, by URI."""
+    """Each data file's SHA-256, by URI, and a digest of its images."""
     libraries: dict[str, str]
     data: DataCounts
     lengths: list[HistogramBin] = []  # noqa: RUF012 - pydantic copies defaults

@@ -29,9 +29,11 @@ class _CheckedRedirects(urllib.request.HTTPRedirectHandler):
         return super().redirect_request(*arguments)
 
 
-def download(url: str, path: Path, max_bytes: int, limits: Limits | None) -> Path:
+def download(url: str, path: Path, max_bytes: int, limits: Limits | None, *, redact: bool = True) -> Path:
+    """`redact` removes a signed URL's query from all later output, which is too slow for thousands of URLs."""
     safe_url = without_query(url)
-    register_secret(url.removeprefix(safe_url))  # A signed URL's query.
+    if redact:
+        register_secret(url.removeprefix(safe_url))
     opener = urllib.request.build_opener(_CheckedRedirects(limits))
     path.parent.mkdir(parents=True, exist_ok=True)
     request = urllib.request.Request(

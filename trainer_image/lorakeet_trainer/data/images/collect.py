@@ -27,7 +27,7 @@ from lorakeet_trainer.process.activity import report_activity
 
 _THREADS = 8
 # An image column's name, a part's type or a MIME type, in JSON or in JSON text within it.
-_MENTION = re.compile(r"""image(s?\s*\\?["']|_url|/)""")
+_MENTION = re.compile(r"""image(s?\s*\\*["']|_url|\\*/)""")
 
 
 def may_have_images(value: Any, columns: Columns) -> bool:

@@ -9,7 +9,7 @@ from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 from threading import Lock
-from urllib.parse import unquote, urljoin
+from urllib.parse import unquote, urljoin, urlsplit
 
 from lorakeet.api.class_limits import is_within
 from lorakeet.api.reasons import JobError, Reason
@@ -19,18 +19,13 @@ from lorakeet.protocol.trainer_config import TrainerConfig
 from lorakeet.storage.retry import with_retries
 from lorakeet.storage.store import Store
 from lorakeet_trainer.data import limits
-from lorakeet_trainer.data.row_formats.image_parts import is_binary
+from lorakeet_trainer.data.row_formats.image_parts import is_binary, is_embedded
 from lorakeet_trainer.data.types import ImageError
 from lorakeet_trainer.storage.https import download
 from lorakeet_trainer.storage.open_store import open_hub, open_store
 
 _TOO_LARGE = f"is larger than {limits.IMAGE_BYTES >> 20} MiB; scale it down"
 _MAX_PATH_CHARACTERS = 4096
-_BASE64_FILE = re.compile(r"(iVBORw0KGg|/9j/|R0lGOD|UklGR)[A-Za-z0-9+/=\s]{40}")  # PNG, JPEG, GIF and WebP.
-
-
-def is_embedded(source: str) -> bool:
-    return source[:5].lower() == "data:" or is_binary(source) or bool(_BASE64_FILE.match(source))
 
 
 def embedded_bytes(source: str) -> bytes:
@@ -44,9 +39,13 @@ def embedded_bytes(source: str) -> bytes:
     raise ImageError("is not valid base64; write data:image/png;base64,...")
 
 
+def _shown(uri: str) -> str:
+    """A signed URL's query is a secret."""
+    return uri.partition("?")[0]
+
+
 def describe(source: str) -> str:
-    """Names an image in a message. A signed URL's query is a secret."""
-    return "an embedded image" if is_embedded(source) else f"the image {source.partition('?')[0][:200]!r}"
+    return "an embedded image" if is_embedded(source) else f"the image {_shown(source)[:200]!r}"
 
 
 class ImageReader:
@@ -61,18 +60,25 @@ class ImageReader:
         """Returns the file's content and name. `data_uri` is the data file's, to which a path is relative."""
         if is_embedded(source):
             return embedded_bytes(source), ""
-        uri = self._resolve(source, data_uri)
+        try:
+            uri = self._resolve(source, data_uri)
+            urlsplit(uri if uri.startswith("https://") else "")
+        except ValueError:
+            raise ImageError("is not a valid URL") from None
         self._check_limits(uri, data_uri)
         try:
             return self._fetch(uri), without_query(uri)
         except JobError as error:
+            message = error.message.replace(query, "") if (query := uri[len(_shown(uri)) :]) else error.message
             # A web server's refusal concerns one image, but a bucket's concerns the job's credentials.
             is_refused = error.reason is Reason.ACCESS_DENIED and uri.startswith("https://")
             if error.reason is Reason.NOT_FOUND or is_refused:
-                raise ImageError(f"cannot be read: {error.message.rstrip('.')}") from None
+                raise ImageError(f"cannot be read: {message.rstrip('.')}") from None
             if error.reason is Reason.INVALID_DATA:
                 raise ImageError(_TOO_LARGE) from None
-            raise
+            if error.reason is Reason.STORAGE_UNAVAILABLE and uri.startswith("https://"):
+                message += ". If its host is gone, remove the row: data.onInvalidRow skips no row for an outage."
+            raise JobError(error.reason, message) from None
 
     def _resolve(self, source: str, data_uri: str) -> str:
         if len(source) > _MAX_PATH_CHARACTERS or re.search(r"[\x00-\x1f\ud800-\udfff]", source):
@@ -102,8 +108,10 @@ class ImageReader:
         if location.scheme and (".." in location.path.split("/") or not location.path):
             raise ImageError("is not a file's URI")
         prefixes = config.readable_prefixes
+        if prefixes is None and config.limits:  # An older operator sends only these.
+            prefixes = config.limits.prefixes(writing=False)
         if prefixes is not None and not any(is_within(uri, prefix) for prefix in prefixes):
-            raise JobError(Reason.NOT_ALLOWED, f"{uri} is outside limits.uriPrefixes and readOnlyPrefixes.")
+            raise JobError(Reason.NOT_ALLOWED, f"{_shown(uri)} is outside limits.uriPrefixes and readOnlyPrefixes.")
         # A pod has the volume, the credentials and the endpoint of its data file, and of nothing else that a row names.
         if is_bucket(uri):
             if not config.local and location.scheme != data.scheme:
@@ -120,7 +128,9 @@ class ImageReader:
             self._scratch.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=self._scratch) as folder:
                 arguments = uri, Path(folder, "image"), limits.IMAGE_BYTES, config.limits
-                return with_retries(lambda: download(*arguments), config.timeouts.storage_seconds).read_bytes()
+                return with_retries(
+                    lambda: download(*arguments, redact=False), config.timeouts.storage_seconds
+                ).read_bytes()
         if location.scheme == "hf":
             hub, commit = open_hub(config, location.root, self._source.credentials_secret, "dataset"), str(self._commit)
             with (hub.fetch(commit, [location.path]) / location.path).open("rb") as file:
@@ -131,7 +141,7 @@ class ImageReader:
             with self._lock:
                 store = self._store(root)
             if not (entry := store.stat(name)):
-                raise ImageError(f"does not exist at {uri}; a path is relative to the data file")
+                raise ImageError(f"does not exist at {_shown(uri)}; a path is relative to the data file")
             if entry.size > limits.IMAGE_BYTES:
                 raise ImageError(_TOO_LARGE)
             content = store.read(name) or b""

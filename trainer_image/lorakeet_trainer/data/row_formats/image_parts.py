@@ -6,9 +6,11 @@ decodes them.
 """
 
 import re
+from copy import copy
 from typing import Any
 
 from lorakeet.api.base import Json
+from lorakeet_trainer.data.row_formats.json_values import as_structure
 from lorakeet_trainer.data.types import RowError
 
 DELIMITER = "\ufdd3"  # The encoder rejects it in text, so it cannot come from a row that has no image.
@@ -19,6 +21,7 @@ _SOURCE_KEYS = ("image_url", "image", "source", "s3Location", "url", "uri", "pat
 _BASE64_KEYS = ("base64", "data", "bytes")
 _VERTEX_KEYS = ("inlineData", "inline_data", "fileData", "file_data")
 _BINARY = re.compile("[\0\udc80-\udcff]")
+_BASE64_FILE = re.compile(r"(iVBORw0KGg|/9j/|R0lGOD|UklGR)[A-Za-z0-9+/=\s]{40}")  # PNG, JPEG, GIF and WebP.
 
 
 def is_binary(source: str) -> bool:
@@ -29,6 +32,10 @@ def is_image_file(value: str) -> bool:
     return value.startswith(("\udc89PNG", "\udcff\udcd8", "RIFF", "GIF8", "BM", "II*", "MM\0", "\0\0\0")) and is_binary(
         value
     )
+
+
+def is_embedded(source: str) -> bool:
+    return source[:5].lower() == "data:" or is_binary(source) or bool(_BASE64_FILE.match(source))
 
 
 def source_of(value: Any) -> str:
@@ -60,3 +67,35 @@ def untyped_image(part: Json) -> Json | None:
         if str(media.get("mimeType") or media.get("mime_type")).startswith("image/"):
             return dict(media)
     return None
+
+
+def _is_screenshot(part: Any) -> bool:
+    """In a tool's result, {"type": "image", "url": ...} may as well be a search hit."""
+    if not isinstance(part, dict):
+        return False
+    has_data = any(value is not None for key, value in part.items() if key not in ("type", "index"))
+    return part.get("type") in URL_TYPES or (
+        part.get("type") == "image" and (not has_data or isinstance(part.get("source"), dict))
+    )
+
+
+def with_tool_images(row: Json) -> Json:
+    """Marks the images in tools' results. For a model that takes only text, those stay JSON like any other result."""
+
+    def convert(message: Any) -> Any:
+        if not (
+            isinstance(message, dict) and message.get("role") == "tool" and isinstance(message.get("content"), list)
+        ):
+            return message
+        parts = [
+            {"type": "text", "text": delimited(each)} if _is_screenshot(each) else each for each in message["content"]
+        ]
+        return message | {"content": parts}
+
+    converted = copy(row)  # A DecodedRow stays one.
+    for name, value in row.items():
+        if name.lower() == "messages" and isinstance(value, str) and '"tool"' in value:
+            value = as_structure(value, repr(name))
+        if isinstance(value, list):
+            converted[name] = [*map(convert, value)]
+    return converted

@@ -99,20 +99,15 @@ def _read_content(body: Any, *, keep_structure: bool) -> tuple[str, str]:
             texts.append(as_text(part.get("text")))
         elif part["type"] in ("thinking", "reasoning"):
             thoughts.append(as_text(part.get(part["type"], part.get("text"))))
-        elif part["type"] in URL_TYPES or (part["type"] == "image" and not (keep_structure and _is_data(part))):
-            texts.append(delimited(part))
         elif keep_structure:  # A tool's result may be any JSON.
             return as_text(body), ""
+        elif part["type"] in ("image", *URL_TYPES):
+            texts.append(delimited(part))
         else:
             raise RowError(
                 f"has a part of type {as_text(part['type'])[:40]!r}, and only text and images can be trained"
             )
     return "".join(texts), "".join(thoughts)
-
-
-def _is_data(part: Json) -> bool:
-    """In a tool's result, {"type": "image", "url": ...} may as well be a search hit."""
-    return bool({key for key, value in part.items() if value is not None} - {"type", "source", "index"})
 
 
 def _function_of(value: Any, what: str) -> Json:

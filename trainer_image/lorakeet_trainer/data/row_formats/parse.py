@@ -27,7 +27,7 @@ def read_example(
     if look_up is None:
         reject_image_column(row, columns)
         return _read_row(row, columns, spec, warn)
-    row, columns, images = take_images(row, columns, spec.objective.info.row_type, look_up, warn)
+    row, columns, images = take_images(row, columns, spec.objective.info, look_up, warn)
     example, other_columns = _read_row(row, columns, spec, warn)
     return images.attach(example), other_columns
 
@@ -133,5 +133,6 @@ def _build_example(row: Json, row_format: RowFormat, spec: Spec, warn: Callable[
         warn("end with messages that no assistant turn follows, which are not trained on")
     trained = trained[-1:] if spec.data.train_on == "lastAnswer" or row_format.label else trained
     tools = read_tools(row[row_format.tools]) if row_format.tools else None
-    conversation = Conversation(messages[: trained[-1] + 1], trained, tools)
+    dropped = [each["content"] for each in messages[trained[-1] + 1 :] if each["role"] != "assistant"]
+    conversation = Conversation(messages[: trained[-1] + 1], trained, tools, dropped=dropped)
     return Unpaired(conversation, read_label(row, row_format.label)) if row_format.label else conversation

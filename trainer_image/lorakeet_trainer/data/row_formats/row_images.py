@@ -8,8 +8,9 @@ from functools import lru_cache
 from typing import Any
 
 from lorakeet.api.base import Json
-from lorakeet.api.objectives import RowType
+from lorakeet.api.objectives import ObjectiveInfo, RowType
 from lorakeet.api.spec_data import Columns
+from lorakeet.api.uris import IMAGE_SUFFIXES
 from lorakeet_trainer.data.row_formats.columns import (
     RowFormat,
     detect_row_format,
@@ -17,7 +18,14 @@ from lorakeet_trainer.data.row_formats.columns import (
     normalize_name,
     require_completion_column,
 )
-from lorakeet_trainer.data.row_formats.image_parts import DELIMITED, DELIMITER, is_binary, source_of
+from lorakeet_trainer.data.row_formats.image_parts import (
+    DELIMITED,
+    DELIMITER,
+    is_binary,
+    is_embedded,
+    source_of,
+    with_tool_images,
+)
 from lorakeet_trainer.data.row_formats.json_values import as_structure
 from lorakeet_trainer.data.types import (
     IMAGE_MARK,
@@ -57,6 +65,16 @@ def _sources(value: Any) -> list[str]:
     return [source for each in (value if isinstance(value, list) else [value]) if (source := source_of(each))]
 
 
+def _looks_like_images(value: Any) -> bool:
+    """A column named image can also hold something else, such as nginx:1.27."""
+    try:
+        return all(
+            is_embedded(each) or each.partition("?")[0].lower().endswith(IMAGE_SUFFIXES) for each in _sources(value)
+        )
+    except RowError:
+        return False
+
+
 def marks_places(row: Json, column: str) -> bool:
     """Whether the row's text says where its images go, which leaves no doubt that they are meant for the model."""
     return any(_PLACE.search(str(value)) for name, value in row.items() if name != column)
@@ -90,22 +108,27 @@ class RowImages:
         if any(IMAGE_MARK in message["content"] for message in messages):
             raise RowError(f"holds U+{ord(IMAGE_MARK):04X}, which is not a valid character; remove it")
 
+        texts = [messages[index]["content"] for index in inputs]
+
         def count_places(pattern: re.Pattern[str]) -> int:
-            return sum(not found[1] for index in inputs for found in pattern.finditer(messages[index]["content"]))
+            return sum(not found[1] for text in (*texts, *conversation.dropped) for found in pattern.finditer(text))
 
         # Where parts mark the images' places, or the row has no image column, the tag is just text.
-        pattern = DELIMITED if self.sources is None or count_places(DELIMITED) else _TAG_OR_PART
+        has_parts = any(DELIMITER in text for text in (*texts, *conversation.dropped))
+        pattern = DELIMITED if self.sources is None or has_parts else _TAG_OR_PART
         places = count_places(pattern)
-        if sources and not places:
+        if sources and not places and has_parts:  # Some datasets list the parts' images in the column too.
+            in_parts = [source for text in (*texts, *conversation.dropped) for source in DELIMITED.findall(text)]
+            if [*map(self.look_up, in_parts)] != [*map(self.look_up, sources)]:
+                raise RowImageError("has some images in its messages, and others in its image column; keep one set")
+        elif sources and not places:
             first = next((index for index in inputs if messages[index]["role"] == "user"), None)
             if first is None:
                 raise RowImageError("has an image but no user turn")
-            content = 2 * DELIMITER * len(sources) + messages[first]["content"]
-            messages[first], places = messages[first] | {"content": content}, len(sources)
-        if places != len(sources):
-            raise RowImageError(
-                f"marks the place of {places} images, but its image column has {len(sources)}; make them agree"
-            )
+            messages[first] = messages[first] | {"content": 2 * DELIMITER * len(sources) + messages[first]["content"]}
+        elif places != len(sources):
+            problem = f"marks the place of {places} images, but its image column has {len(sources)}"
+            raise RowImageError(f"{problem}; make them agree")
         remaining, numbers = iter(sources), list[int]()
 
         def mark(found: re.Match[str]) -> str:
@@ -141,13 +164,15 @@ def header_format(names: tuple[str, ...], columns: Columns, row_type: RowType) -
 
 
 def take_images(
-    row: Json, columns: Columns, row_type: RowType, look_up: ImageLookup, warn: Callable[[str], None]
+    row: Json, columns: Columns, info: ObjectiveInfo, look_up: ImageLookup, warn: Callable[[str], None]
 ) -> tuple[Json, Columns, RowImages]:
     """Returns the row and its `columns` without the image column, and the images."""
-    column, others = image_column(tuple(row), columns), _without_image(columns)
+    column, others, row_type = image_column(tuple(row), columns), _without_image(columns), info.row_type
     if columns.image and not (column and row[column]):
         warn(f"have no image under {columns.image!r}")
-    if column is None or not (_is_used(columns, row_type) or marks_places(row, column)):
+    row = with_tool_images(row)
+    is_meant = column and info.takes_images and _is_used(columns, row_type) and _looks_like_images(row[column])
+    if column is None or not (columns.image or is_meant or marks_places(row, column)):
         if column and row[column]:
             warn(f"have the column {column!r}, which is not used, since columns.image does not name it")
         return row, others, RowImages(look_up, None)

@@ -32,6 +32,12 @@ class DataFile:
     def digest(self) -> str:
         return self.sha256 + (self.images_sha256 or "")
 
+    @property
+    def digests(self) -> dict[str, str]:
+        return {self.uri: self.sha256} | (
+            {f"the images of {self.uri}": self.images_sha256} if self.images_sha256 else {}
+        )
+
     @classmethod
     def at(cls, uri: str, path: Path) -> "DataFile":
         return cls(uri, path, digest_file(path).sha256)

@@ -16,7 +16,9 @@ class ImageEncoder:
         self._images, self._placeholder = images, re.compile(re.escape(images.placeholder))
 
     def look_up(self, data_uri: str, source: str) -> int:
-        found = self._images.collected.found[source_key(data_uri, source)]
+        found = self._images.collected.found.get(
+            source_key(data_uri, source), "is named with escapes; write the name plainly"
+        )
         problem = found if isinstance(found, str) else self._images.expansions[found]
         if isinstance(problem, str):
             raise RowError(f"{describe(source)} {problem}")

@@ -160,6 +160,8 @@ def existing_adapter(model: Any, folder: Path, uri: str, *, as_reward_model: boo
     known = {_content_hash(tensors[key]) for key in expected.keys() & tensors.keys()}
     found = {key: list(t.shape) for key, t in tensors.items() if key in expected or _content_hash(t) not in known}
     if wrong := sorted(key for key in expected | found if expected.get(key) != found.get(key)):
+        if not vision_linear_layers(model) and all(".vis" in key for key in wrong):
+            raise rejection("also adapts a vision tower, which is loaded only for rows with images. Add such rows")
         raise rejection(f"does not fit the base in {len(wrong)} tensors, such as {wrong[0]}. Check model.uri")
     return model
 

@@ -26,6 +26,7 @@ def profile_vision(base: Any, expansions: list[Expansion]) -> VisionProfile:
         trained=trains_vision(base),
         patches_per_token=max((each.pixels / patch_pixels / each.tokens for each in expansions), default=0),
         largest_patches=max((each.pixels // patch_pixels for each in expansions), default=0),
+        largest_pixels=max((each.pixels for each in expansions), default=0),
         # The pixels are in fp32, and the projector saves a few more tensors of the tower's width.
         layer_inputs=2 * 3 * patch_pixels + (len(layers) + 4) * width,
         layer=sum(map(sum, shapes)),

@@ -67,6 +67,7 @@ class ImageInputs:
     def _arguments(self, ids: Tensor, images: list[int]) -> dict[str, Any]:
         features = self._features(images)
         outputs = {"mm_encoder_outputs": {"image": self.tower.as_output(features)}} if features else {}
+        ids = torch.where(ids == self.token_id, 0, ids)  # The model can sample its placeholder, which has no features.
         return {"input_ids": torch.where(ids >= IMAGE, self.token_id, ids), **outputs}
 
     def for_padded(self, ids: Tensor, host_ids: Ids) -> dict[str, Any]:

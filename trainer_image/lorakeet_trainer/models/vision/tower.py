@@ -13,8 +13,7 @@ from lorakeet_trainer.data.images.archive import ImageArchive
 from lorakeet_trainer.data.images.decode import open_image
 from lorakeet_trainer.models.vision.parts import trains_vision, vision_parts
 from lorakeet_trainer.models.vision.processor import pixel_inputs
-
-_THREADS = 4
+from lorakeet_trainer.planning.memory import IMAGE_THREADS
 
 
 def _as_rows(features: Tensor | list[Tensor]) -> Tensor:
@@ -30,7 +29,7 @@ class Tower:
         self._model, self._parts = base.base_model, list(vision_parts(base).values())
         self.device = next(self._parts[0].parameters()).device
         self._arguments = inspect.signature(self._model.get_image_features).parameters.keys() - {"kwargs"}
-        self._threads = ThreadPoolExecutor(_THREADS)
+        self._threads = ThreadPoolExecutor(IMAGE_THREADS)
         self._output_type: Any = None
         self._as_tensor = False
 
@@ -46,7 +45,7 @@ class Tower:
         pending: deque[Future[dict[str, Any]]] = deque()
         for number in numbers:
             pending.append(self._threads.submit(self._pixels, number))
-            if len(pending) > _THREADS:
+            if len(pending) > IMAGE_THREADS:
                 yield self._encode(pending.popleft().result())
         while pending:
             yield self._encode(pending.popleft().result())

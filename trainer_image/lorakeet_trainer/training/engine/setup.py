@@ -92,7 +92,10 @@ def build_train_state(
         from lorakeet_trainer.training.engine import vision  # It is slow to import.
 
         vision.add_images(policy, config, group)
-    warnings += choose_attention(policy, spec.runtime.attention, sample, longest, group, batch_tokens=max_tokens)
+    # A tower calls SDPA itself, which would reach FlashAttention 3 or 4 by a path that we do not check.
+    warnings += choose_attention(
+        policy, spec.runtime.attention, sample, longest, group, first=not config.images, batch_tokens=max_tokens
+    )
     warnings += vision.probe_images(policy, config, group) if config.images else []
     warnings += untrained_token_warnings(policy, config.added_tokens)
     policy.train()
