@@ -27,7 +27,7 @@ def test_a_job_with_images_in_s3_is_suspended_and_resumes_on_two_pods(team, spec
     edit(suspend=False, resources={"nodes": 2})
     status = team.outcome("photos")
 
-    logs = "".join(team.kubectl("logs", pod["metadata"]["name"]).decode() for pod in team.pods("photos", "train"))
+    logs = "".join(team.kubectl("logs", pod["metadata"]["name"]) for pod in team.pods("photos", "train"))
     assert "Encoded 0 images, and reused the stored features of 12." in logs
     assert "The adapter gives the trainer's scores in stock PEFT" in logs
     run = bucket.download(status["runUri"], tmp_path / "run")
