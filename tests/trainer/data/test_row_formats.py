@@ -133,7 +133,7 @@ def test_an_unclear_row_lists_its_columns_and_a_line_that_settles_it(row):
         ('{"prompt": "Q", "completion": "A", "completion": "B"}', "'completion' twice"),
         ('{"messages": [{"role": "user", "content": "Q"}]}', "no assistant turn"),
         ('{"messages": [{"role": "narrator", "content": "Q"}]}', "message 1 has the role 'narrator'"),
-        ('{"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}', "'image_url'"),
+        ('{"messages": [{"role": "user", "content": [{"type": "input_audio"}]}]}', "'input_audio'"),
         ('{"messages": [{"role": "assistant", "content": "A", "weight": 0.5}]}', "weight 0.5"),
         ('{"messages": [{"role": "assistant", "function_call": {"name": "f", "arguments": "{"}}]}', "arguments"),
         ('{"prompt": "Q", "completion": ' + "[" * 70 + "]" * 70 + "}", "nested"),

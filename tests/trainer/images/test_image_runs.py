@@ -168,7 +168,7 @@ def test_the_report_and_the_predictions_show_each_rows_own_image(run):
     assert "[12 image tokens]" in predictions[0]["prompt"]
     page = (run["run"] / "report.html").read_text()
     assert "img-src data:" in page
-    assert "<b>red" not in page
+    assert ("<b>red" in page, page.count("What is on?")) == (False, 1)
     shown = re.findall(r'<img src="data:image/webp;base64,([^"]+)".*?<span>(The \w+)</span>', page, re.DOTALL)
     brightest = {
         answer: int(np.argmax(Image.open(io.BytesIO(b64decode(url))).getpixel((9, 9)))) for url, answer in shown

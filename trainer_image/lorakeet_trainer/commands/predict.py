@@ -49,7 +49,9 @@ _LOG_SECONDS = 5
 _EXIT_BROKEN_PIPE = 141
 
 
-def _tokenizer_info(result: LocalResult, location: ModelLocation, spec: Spec, template: str | None) -> TokenizerInfo:
+def _tokenizer_info(
+    result: LocalResult, location: ModelLocation, spec: Spec, template: str | None = None
+) -> TokenizerInfo:
     from lorakeet_trainer.preflight.added_tokens import add_tokens
     from lorakeet_trainer.preflight.model import read_tokenizer_info
 

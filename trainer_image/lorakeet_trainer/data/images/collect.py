@@ -70,7 +70,7 @@ class _Collector:
             problem = f"has no column {source.columns.image!r}, which columns.image names. Its columns are {listed}."
             raise JobError(Reason.INVALID_DATA, f"{source.uri} {problem}")
         found = [f"Rows that {phrase}: {count:,}." for phrase, count in warnings.items()]
-        return replace(fetched, files=files, warnings=[*fetched.warnings, *found])
+        return replace(fetched, files=files, row_warnings=found)
 
     def _rows(self, file: DataFile, fetched: FetchedSource) -> Iterator[RawRow]:
         source, row_type = fetched.source, self._config.spec.objective.info.row_type

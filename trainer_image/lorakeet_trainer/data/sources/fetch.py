@@ -47,9 +47,20 @@ class DataFile:
 class FetchedSource:
     source: Source
     files: list[DataFile]
-    warnings: list[str] = field(default_factory=list)
+    skipped: list[str] = field(default_factory=list)
+    """The files beside `files` that have no data file extension."""
     commit: str | None = None
     """For a dataset on the Hub."""
+    row_warnings: list[str] = field(default_factory=list)
+
+    @property
+    def warnings(self) -> list[str]:
+        has_images = any(file.images_sha256 for file in self.files)
+        unread = [name for name in self.skipped if not (has_images and suffix_of(name) in IMAGE_SUFFIXES)]
+        message = (
+            f"{self.source.uri} also holds {', '.join(unread[:5])}: not read, since they lack a data file extension."
+        )
+        return [message] * bool(unread) + self.row_warnings
 
 
 @dataclass(frozen=True)
@@ -114,7 +125,7 @@ def _fetch_source(config: TrainerConfig, source: Source, scratch: Path, role: st
     _require_files(source, names, skipped)
     local = store.fetch_folder("", names, scratch)
     files = [DataFile.at(store.uri_of(name), private_copy(local / name, scratch / name)) for name in names]
-    return FetchedSource(source, files, _skipped_warnings(source, skipped))
+    return FetchedSource(source, files, skipped)
 
 
 def _fetch_from_hub(config: TrainerConfig, source: Source, role: str) -> FetchedSource:
@@ -137,7 +148,7 @@ def _fetch_from_hub(config: TrainerConfig, source: Source, role: str) -> Fetched
     _require_files(source, names, skipped)
     local = hub.fetch(commit, names)
     files = [DataFile.at(f"hf://{hub.name}/{name}", local / name) for name in names]
-    return FetchedSource(source, files, _skipped_warnings(source, skipped), commit)
+    return FetchedSource(source, files, skipped, commit)
 
 
 def _require_files(source: Source, names: list[str], skipped: list[str]) -> None:
@@ -147,9 +158,3 @@ def _require_files(source: Source, names: list[str], skipped: list[str]) -> None
     if not names:
         found = f"holds no data file, only others like {skipped[0]}" if skipped else "does not exist, or holds no file"
         raise JobError(Reason.NOT_FOUND, f"{source.uri} {found}. Check its name.")
-
-
-def _skipped_warnings(source: Source, skipped: list[str]) -> list[str]:
-    skipped = [name for name in skipped if suffix_of(name) not in IMAGE_SUFFIXES]  # Rows may name them.
-    message = f"{source.uri} also holds {', '.join(skipped[:5])}: not read, since they lack a data file extension."
-    return [message] if skipped else []

@@ -109,7 +109,9 @@ def list_predictions(predictions: list[Prediction], render_row: Callable[[Row, i
     shared: dict[Shared, list[Split]] = {}
     for split in SPLITS:
         if members := [each for each in predictions if each.split == split]:
-            text = shared_text([each.prompt for each in members])
+            prompts = [each.prompt for each in members]
+            only_images_differ = len(set(prompts)) == 1 and members[0].images
+            text = Shared(prompts[0], "") if only_images_differ else shared_text(prompts)
             shared.setdefault(text, []).append(split)
             for each in members:
                 rows.append(Row(each, each.prompt.removesuffix(text.suffix).removeprefix(text.prefix), marks_of(each)))
