@@ -78,7 +78,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("data", type=Path)
     parser.add_argument("--train", type=int, default=500)
-    parser.add_argument("--test", type=int, default=500)
+    parser.add_argument("--test", type=int, default=400)
     parser.add_argument("--precision", default="bf16")
     parser.add_argument("--keep", type=Path, help="a folder to leave the data and the run in")
     arguments = parser.parse_args()

@@ -10,6 +10,7 @@ import torch
 from lorakeet_trainer.data.batching.collate import collate
 from lorakeet_trainer.data.dataset import TokenDataset, TokenSequence
 from lorakeet_trainer.data.image_tokens import image_numbers
+from lorakeet_trainer.export.vllm_compat import TOWER_WARNING, serving_warnings
 from lorakeet_trainer.models.fused.patch import patch_model
 from lorakeet_trainer.models.load import load_base
 from lorakeet_trainer.models.logprob_model import LogProbModel
@@ -71,6 +72,13 @@ def test_the_memory_plan_covers_the_tower(tmp_path, trained):
 
     assert 0.9 < planned(config.sizes) < 3  # The plan allows for a batch of only image tokens, and here half are.
     assert planned(config.sizes.replace(model=config.sizes.model.replace(vision=None))) < 0.5
+
+
+def test_an_adapted_tower_warns_that_vllm_may_ignore_it(config):
+    spec = config.spec.replace(method=config.spec.method.replace(train_vision_tower=True))
+    merging = spec.replace(output=spec.output.replace(merge=True))
+    found = [serving_warnings(each, config.trained_tokens) for each in (config.spec, spec, merging)]
+    assert found == [[], [TOWER_WARNING], []]
 
 
 def test_wrong_positions_in_the_tree_fall_back_to_padded_batches(config, monkeypatch):

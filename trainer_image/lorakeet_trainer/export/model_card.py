@@ -8,7 +8,7 @@ import yaml
 from lorakeet.api.base import Json
 from lorakeet.storage.layout import TOKENIZER
 from lorakeet_trainer.export.tokenizer import GENERATION_CONFIG
-from lorakeet_trainer.export.vllm_compat import vllm_incompatibilities, vllm_rank
+from lorakeet_trainer.export.vllm_compat import TOWER_WARNING, vllm_incompatibilities, vllm_rank
 from lorakeet_trainer.planning.sizes import UNPACKED
 from lorakeet_trainer.runs.record import RunRecord
 from lorakeet_trainer.storage.model_download import hub_name
@@ -55,6 +55,8 @@ def model_card(record: RunRecord, uri: str, adapter_config: Json | None) -> str:
     load = load.replace("= AutoModelForCausalLM.", f"= {record.naming.auto_class}.")
     if record.images:
         load = load.replace("tokenizer = ", "processor = ").replace("AutoTokenizer", "AutoProcessor")
+        if adapter_config and record.footprint.vision and record.footprint.vision.trained:
+            serve += f"\n# {TOWER_WARNING}"
         if adapter_config and record.spec["data"].get("maxImagePixels"):
             serve += "\n# vLLM uses the base's processor. Pass the adapter's size limit in --mm-processor-kwargs."
     return f"""---
