@@ -22,7 +22,8 @@ from lorakeet_trainer.data.images.collect import collect_images
 from lorakeet_trainer.data.prepare import prepare
 from lorakeet_trainer.data.sources.fetch import fetch_data
 from lorakeet_trainer.preflight.images import bounded_processor, process_images
-from lorakeet_trainer.preflight.run import make_record, pin_inputs
+from lorakeet_trainer.preflight.inputs import pin_inputs
+from lorakeet_trainer.preflight.new_record import make_record
 from tests.support.jobs import jsonl, make_order
 from tests.support.pods import checked
 from tests.support.vision import (
@@ -361,7 +362,7 @@ TEXT_ROWS = [chat("a", "b")]
         (
             [*TEXT_ROWS, chat("a", "b", images=["gone.png"])],
             {"data": {"onInvalidRow": "skip"}},
-            "Every row with an image",
+            "No usable row has an image",
         ),
         (TEXT_ROWS, {"method": {"trainVisionTower": True}}, "method.trainVisionTower needs"),
         (
@@ -380,6 +381,13 @@ TEXT_ROWS = [chat("a", "b")]
 def test_a_setting_that_cannot_apply_is_refused(tiny_vlm, tmp_path, rows, changes, message):
     with pytest.raises(JobError, match=message):
         record_of(image_spec(tmp_path, tiny_vlm, rows, **changes), tmp_path)
+
+
+def test_an_empty_image_column_is_refused(tiny_vlm, tmp_path):
+    spec = image_spec(tmp_path, tiny_vlm, TEXT_ROWS)
+    spec["data"]["train"][0]["columns"] = {"image": "images"}
+    with pytest.raises(JobError, match="No usable row has an image"):
+        record_of(spec, tmp_path)
 
 
 def test_a_misspelt_image_column_is_refused(tokenize, tmp_path):

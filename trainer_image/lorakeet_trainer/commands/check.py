@@ -15,7 +15,9 @@ from lorakeet.protocol.trainer_config import TrainerConfig
 from lorakeet_trainer.data.dataset import TokenDataset, TokenSequence
 from lorakeet_trainer.data.image_tokens import decode_prompt
 from lorakeet_trainer.preflight.eval_config import check_graders
-from lorakeet_trainer.preflight.run import make_record, pin_inputs, pod_status_with_plan
+from lorakeet_trainer.preflight.inputs import pin_inputs
+from lorakeet_trainer.preflight.new_record import make_record
+from lorakeet_trainer.preflight.run import pod_status_with_plan
 from lorakeet_trainer.runs.directory import check_writable, open_run_folder
 
 

@@ -167,7 +167,7 @@ def _predict(arguments: argparse.Namespace, output: BinaryIO, scratch: Path) -> 
         processed = process_images(collected or CollectedImages(ImageWriter(scratch)), processor, config.image_token_id)
     info = _tokenizer_info(result, location, spec, processed.template if processed else None)
     rows = read_prompt_rows(arguments.data, spec, info, say, processed)
-    if processed and collected:
+    if processed and processed.usable:
         images = processor, processed.store(scratch / "archive")
     elif "images" in result.record:
         say("Warning: The result was trained on images, and these rows have none. Name them with --column image=NAME.")

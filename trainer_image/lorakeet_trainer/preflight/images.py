@@ -118,7 +118,8 @@ def _first_sample(tokens: TokenDataset) -> list[int]:
             if is_image(sequence.ids).any():
                 return sample_of(sequence.ids)
     raise JobError(
-        Reason.INVALID_DATA, "Every row with an image was skipped. Remove data.onInvalidRow and onTooLong to see why."
+        Reason.INVALID_DATA,
+        "No usable row has an image. Check the image column, or remove data.onInvalidRow and onTooLong.",
     )
 
 

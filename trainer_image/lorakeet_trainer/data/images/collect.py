@@ -49,7 +49,7 @@ def image_sources(value: Any, columns: Columns, spec: Spec, warnings: Counter[st
         read_example(value, columns, spec, lambda text: warnings.update([text] * ("columns.image" in text)), record)
     except RowError as error:
         suggests_image = isinstance(error, RowFormatError) and "image" in error.suggestion
-        if not sources and (columns.image or suggests_image or isinstance(error, RowImageError)):
+        if not sources and (suggests_image or isinstance(error, RowImageError)):
             return None
     return sources
 
@@ -62,6 +62,7 @@ class _Collector:
 
     def add(self, fetched: FetchedSource) -> FetchedSource:
         source, warnings = fetched.source, Counter[str]()
+        self.has_images |= bool(source.columns.image)
         reader = ImageReader(self._config, source, fetched.commit, self._scratch)
         self._remaining, self._column_names, self._has_column = source.max_rows, dict[str, None](), False
         files = [self._add_file(file, self._rows(file, fetched), fetched, reader, warnings) for file in fetched.files]

@@ -21,6 +21,7 @@ _SOURCE_KEYS = ("image_url", "image", "source", "s3Location", "url", "uri", "pat
 _BASE64_KEYS = ("base64", "data", "bytes")
 _VERTEX_KEYS = ("inlineData", "inline_data", "fileData", "file_data")
 _BINARY = re.compile("[\0\udc80-\udcff]")
+_SIGNATURES = ("\udc89PNG", "\udcff\udcd8", "RIFF", "GIF8", "BM", "II*", "MM\0", "\0\0\0")
 _BASE64_FILE = re.compile(r"(iVBORw0KGg|/9j/|R0lGOD|UklGR)[A-Za-z0-9+/=\s]{40}")  # PNG, JPEG, GIF and WebP.
 
 
@@ -29,9 +30,7 @@ def is_binary(source: str) -> bool:
 
 
 def is_image_file(value: str) -> bool:
-    return value.startswith(("\udc89PNG", "\udcff\udcd8", "RIFF", "GIF8", "BM", "II*", "MM\0", "\0\0\0")) and is_binary(
-        value
-    )
+    return value.startswith(_SIGNATURES) and is_binary(value)
 
 
 def is_embedded(source: str) -> bool:
