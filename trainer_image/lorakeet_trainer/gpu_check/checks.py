@@ -64,6 +64,7 @@ PROCESSES = [
         Check("out of memory", "recovery.out_of_memory"),
         Check("memory plan: 0.6B", "memory.plan_against_peak", "0.6B"),
         Check("stop and resume", "recovery.stop_and_resume"),
+        *(Check(f"images: {case}", "images.against_peft", case) for case in ("frozen tower", "adapted tower")),
     ],
     [
         Check("speed: transformers and PEFT", "speed.plain_loop"),

@@ -1,16 +1,19 @@
 """Compares outputs and gradients with autograd, and with a plain transformers and PEFT loop in fp32."""
 
 import importlib.util
+from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from peft import LoraConfig, get_peft_model
 from torch.nn.attention import current_flash_attention_impl
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from lorakeet_trainer.data.dataset import TokenSequence
+from lorakeet_trainer.data.image_tokens import Ids
 from lorakeet_trainer.gpu_check.checks import require
-from lorakeet_trainer.gpu_check.setups import RANK, Machine, random_rows
+from lorakeet_trainer.gpu_check.setups import RANK, Machine, Trainer, random_rows
 from lorakeet_trainer.ipc import WorkerConfig
 from lorakeet_trainer.models.attention.flash_kernels import FlashAttnKernel, TorchFlashKernel
 from lorakeet_trainer.models.attention.kernel import Kernel
@@ -77,25 +80,14 @@ def kernels(machine: Machine) -> str:
 
 
 def against_peft(machine: Machine, case: str) -> str:
-    """Compares one step of several micro-batches. It uses SGD, because Adam would hide a wrongly scaled gradient."""
     rows = random_rows([150, 140, 90, 31, 21], shared=20) + random_rows([170, 3], seed=1)
     changes = _PLANS.get(case, {}) | {"micro_batch_tokens": 300}
     worker_config = machine.worker_config(machine.tiny_model(**_MODELS.get(case, {})), rows, **changes)
-    trainer = machine.trainer(worker_config, lambda parameters, _: torch.optim.SGD(parameters, lr=1.0))
-    state, generator = ShardedState(trainer.state.engine, machine.group), torch.Generator().manual_seed(0)
-    before = {
-        name: 0.03 * torch.randn(shape, generator=generator) for name, shape in trainer.state.engine.shapes.items()
-    }
-    state.restore({WEIGHTS: before}, 0)
-    loss = trainer.step(rows, 1.0).loss
-    after = state.gather(machine.group.cpu_group, moments=False)[WEIGHTS]
-
-    expected_loss, expected = _plain_step(worker_config, before, rows, machine.device)
-    errors = {name: float((before[name] - after[name] - each).norm() / each.norm()) for name, each in expected.items()}
-    worst, plan = max(errors, key=lambda name: (errors[name] != errors[name], errors[name])), trainer.state.plan
-    used = "padded" if plan.attention == "padded" else " and ".join({each.name for each in trainer.state.model.kernels})
-    summary = f"loss off by {abs(loss / expected_loss - 1):.1e}, the worst gradient by {errors[worst]:.1%}; {used}"
-    require(abs(loss / expected_loss - 1) < 5e-3 and errors[worst] < 0.08, f"{summary}; in {worst}")
+    trainer = machine.trainer(worker_config, sgd)
+    plain, plan = plain_model(worker_config, random_weights(trainer), machine.device), trainer.state.plan
+    summary = compare_step(
+        trainer, rows, plain, lambda ids: plain(torch.tensor([ids.tolist()], device=machine.device)).logits[0]
+    )
     flash = not why_no_flash(machine.device, DTYPES[plan.precision]) and case != "soft-capping"
     require(
         plan.attention == changes.get("attention", "flash" if flash else plan.attention),
@@ -104,20 +96,50 @@ def against_peft(machine: Machine, case: str) -> str:
     return require((plan.attention == "padded") == (case == "padded"), " ".join([summary, *trainer.state.warnings]))
 
 
-def _plain_step(
-    worker_config: WorkerConfig, weights: dict[str, torch.Tensor], rows: list[TokenSequence], device: torch.device
-) -> tuple[float, dict[str, torch.Tensor]]:
+def sgd(parameters: list[torch.nn.Parameter], _: object) -> torch.optim.Optimizer:
+    """Adam would hide a wrongly scaled gradient."""
+    return torch.optim.SGD(parameters, lr=1.0)
+
+
+def random_weights(trainer: Trainer) -> dict[str, torch.Tensor]:
+    """Gives the trainer's adapter random weights, because a new one has no gradient for its A matrices."""
+    engine, generator = trainer.state.engine, torch.Generator().manual_seed(0)
+    weights = {name: 0.03 * torch.randn(shape, generator=generator) for name, shape in engine.shapes.items()}
+    ShardedState(engine, trainer.group).restore({WEIGHTS: weights}, 0)
+    return weights
+
+
+def plain_model(worker_config: WorkerConfig, weights: dict[str, torch.Tensor], device: torch.device) -> Any:
     quantization, dtype = worker_config.spec.model.quantization, DTYPES[worker_config.plan.precision]
     options = quantization_options(None, quantization, dtype) | {"attn_implementation": "eager", "use_kernels": False}
-    base = AutoModelForCausalLM.from_pretrained(worker_config.model, dtype=dtype, device_map={"": device}, **options)
+    auto_class = AutoModelForImageTextToText if worker_config.images else AutoModelForCausalLM
+    base = auto_class.from_pretrained(worker_config.model, dtype=dtype, device_map={"": device}, **options)
     base = (base if quantization == "none" else base.dequantize(dtype)).float()
-    targets = sorted({name.split(".lora_")[0].rpartition(".")[2] for name in weights})
+    targets = sorted({name.removeprefix("base_model.model.").partition(".lora_")[0] for name in weights})
     model = get_peft_model(base, LoraConfig(r=RANK, lora_alpha=2 * RANK, target_modules=targets))
     model.load_state_dict(weights, strict=False)
-    total, count = torch.zeros((), device=device), sum(int(row.loss_mask.sum()) for row in rows)
+    return model
+
+
+def compare_step(
+    trainer: Trainer, rows: list[TokenSequence], plain: Any, logits_of: Callable[[Ids], torch.Tensor]
+) -> str:
+    """Takes one SGD step of several micro-batches. `plain` has the same weights, and `logits_of` runs it on a row."""
+    loss, group, state = trainer.step(rows, 1.0).loss, trainer.group, trainer.state
+    after = ShardedState(state.engine, group).gather(group.cpu_group, moments=False)[WEIGHTS]
+    expected, count = torch.zeros((), device=group.device), sum(int(row.loss_mask.sum()) for row in rows)
     for row in rows:
-        ids, loss_mask = (torch.tensor(each.tolist(), device=device) for each in row)
-        losses = torch.nn.functional.cross_entropy(model(ids[None, :-1]).logits[0], ids[1:], reduction="none")
-        total = total + (losses * loss_mask[1:]).sum() / count
-    gradients = torch.autograd.grad(total, [model.get_parameter(name) for name in weights])
-    return total.item(), {name: each.cpu() for name, each in zip(weights, gradients, strict=True)}
+        labels, loss_mask = (torch.tensor(each[1:].tolist(), device=group.device) for each in row)
+        labels = labels.masked_fill(loss_mask == 0, -100)
+        expected = expected + F.cross_entropy(logits_of(row.ids[:-1]), labels, reduction="sum") / count
+    before = {name: plain.get_parameter(name) for name in after}
+    errors = {
+        name: float(((weight.detach() - each).cpu() - after[name]).norm() / each.norm().cpu())
+        for (name, weight), each in zip(before.items(), torch.autograd.grad(expected, [*before.values()]), strict=True)
+    }
+    worst = max(errors, key=lambda name: (errors[name] != errors[name], errors[name]))
+    used = "padded" if state.plan.attention == "padded" else " and ".join({each.name for each in state.model.kernels})
+    loss_error = abs(loss / expected.item() - 1)
+    summary = f"loss off by {loss_error:.1e}, the worst gradient by {errors[worst]:.1%}; {used}"
+    require(loss_error < 5e-3 and errors[worst] < 0.08, f"{summary}; in {worst}")
+    return summary

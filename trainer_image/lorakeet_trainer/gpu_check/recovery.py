@@ -13,7 +13,6 @@ from unittest.mock import patch
 import torch
 
 from lorakeet.api.reasons import Reason
-from lorakeet.api.spec import Spec
 from lorakeet.api.termination import Termination
 from lorakeet.local.trainer_process import run_trainer
 from lorakeet.protocol.failure_analysis import after_out_of_memory, is_host_out_of_memory
@@ -22,9 +21,7 @@ from lorakeet.protocol.trainer_config import TrainerConfig
 from lorakeet_trainer.gpu_check.checks import require
 from lorakeet_trainer.gpu_check.setups import Machine, random_rows
 from lorakeet_trainer.ipc import Stepped
-from lorakeet_trainer.launcher.download_inputs import download_inputs
 from lorakeet_trainer.models.profiling.live_bytes import ALL, LiveBytes
-from lorakeet_trainer.preflight.run import preflight
 from lorakeet_trainer.process.errors import classify_infra_error
 from lorakeet_trainer.runs.directory import METRICS, open_run_folder
 from lorakeet_trainer.training.loop import TrainingLoop
@@ -89,8 +86,7 @@ def stop_and_resume(machine: Machine) -> str:
     config = _config_after_preflight(machine, gpus=min(2, torch.cuda.device_count()) if machine.on_gpu else 0)
     assert config.run_id
     assert config.plan
-    folder = open_run_folder(config, config.run_id)
-    worker_config = download_inputs(config, folder, machine.folder / "staged", print, first_node=True).worker_config
+    folder, worker_config = open_run_folder(config, config.run_id), machine.downloaded(config)
     events: list[Any] = []
     launcher: Any = SimpleNamespace(send=events.append, heartbeat=lambda: None)
     loop = TrainingLoop(worker_config.replace(plan=config.plan.replace(ranks=1, zero_stage=0)), machine.group, launcher)
@@ -122,15 +118,8 @@ def _config_after_preflight(machine: Machine, gpus: int) -> TrainerConfig:
         "objective": {"type": "pretrain"},
         "training": {"maxSteps": _STEPS, "globalBatchSize": 8, "learningRate": 1e-3},
         "runtime": {"microBatchTokens": 1},
-        "resources": {"gpusPerNode": gpus},
     }
-    output = str(machine.folder / "runs")
-    config = TrainerConfig(
-        namespace="default", name="check", job_name="check", spec=Spec.model_validate(spec), output=output, local=True
-    )
-    (scratch := machine.folder / "preflight").mkdir()
-    pod_status = preflight(config, scratch)
-    return config.replace(run_id=pod_status.run_id, pins=pod_status.pins, plan=pod_status.plan)
+    return machine.after_preflight(spec, gpus)
 
 
 def _attempt(machine: Machine, config: TrainerConfig, *, stop: bool) -> tuple[Termination | None, PodStatus, str]:

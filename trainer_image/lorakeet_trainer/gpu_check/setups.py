@@ -1,5 +1,6 @@
 """Random models and rows, and a trainer built on them the same way that a rank builds it."""
 
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -15,10 +16,12 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 from lorakeet.api.base import Json
 from lorakeet.api.plan import Plan
 from lorakeet.api.spec import Spec
+from lorakeet.protocol.trainer_config import TrainerConfig
 from lorakeet_trainer.data.dataset import PackedRows, TokenDataset, TokenSequence, TokenWriter
 from lorakeet_trainer.data.types import Tokens
 from lorakeet_trainer.gpu_check.checks import UnavailableError
 from lorakeet_trainer.ipc import WorkerConfig
+from lorakeet_trainer.launcher.download_inputs import download_inputs
 from lorakeet_trainer.models.attention.kernel_selection import activate_newer_flash, deactivate_newer_flash
 from lorakeet_trainer.models.load import DTYPES
 from lorakeet_trainer.models.methods.apply import apply_method, count_parameters
@@ -26,7 +29,9 @@ from lorakeet_trainer.models.profiling.live_bytes import ALL, LiveBytes
 from lorakeet_trainer.models.profiling.model_profile import profile_model
 from lorakeet_trainer.planning.memory import estimate
 from lorakeet_trainer.planning.sizes import Sizes
+from lorakeet_trainer.preflight.run import preflight
 from lorakeet_trainer.process.distributed import RankGroup
+from lorakeet_trainer.runs.directory import open_run_folder
 from lorakeet_trainer.runs.run_id import with_resolved_defaults
 from lorakeet_trainer.training.engine.deepspeed_engine import adamw
 from lorakeet_trainer.training.engine.setup import MakeOptimizer, TrainState, build_train_state
@@ -48,16 +53,20 @@ def _config(family: str, sizes: Any, **others: Any) -> Any:
     return AutoConfig.for_model(family, **dict(zip(_SIZE_FIELDS, sizes, strict=True)) | tokens | others)
 
 
+def tiny_config(family: str, **settings: Any) -> Any:
+    return _config(family, _TINY, initializer_range=0.05, **settings)
+
+
 def _reset_flash_attention() -> None:
     deactivate_newer_flash()
     activate_newer_flash.cache_clear()
 
 
-def tokenizer() -> Any:
+def tokenizer(**options: Any) -> Any:
     """A word-level tokenizer whose words are the numbers below VOCABULARY."""
     backend = Tokenizer(models.WordLevel({"</s>": 0} | {str(each): each for each in range(1, VOCABULARY)}, "</s>"))
     backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>", pad_token="</s>")
+    return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>", pad_token="</s>", **options)
 
 
 def random_rows(lengths: list[int], shared: int = 0, seed: int = 0) -> list[TokenSequence]:
@@ -109,9 +118,7 @@ class Machine:
     def tiny_model(self, family: str = "llama", **settings: Any) -> Path:
         if not (folder := self.folder / family).exists():
             torch.manual_seed(0)
-            AutoModelForCausalLM.from_config(
-                _config(family, _TINY, initializer_range=0.05, **settings)
-            ).save_pretrained(folder)
+            AutoModelForCausalLM.from_config(tiny_config(family, **settings)).save_pretrained(folder)
             tokenizer().save_pretrained(folder)
         return folder
 
@@ -180,6 +187,18 @@ class Machine:
             staging=self.folder,
             stop_ids=[0],
         )
+
+    def after_preflight(self, spec: Json, gpus: int) -> TrainerConfig:
+        job = Spec.model_validate(spec | {"resources": {"gpusPerNode": gpus}})
+        output = str(self.folder / "runs")
+        config = TrainerConfig(namespace="default", name="check", job_name="check", spec=job, output=output, local=True)
+        pod_status = preflight(config, Path(tempfile.mkdtemp(dir=self.folder)))
+        return config.replace(run_id=pod_status.run_id, pins=pod_status.pins, plan=pod_status.plan)
+
+    def downloaded(self, config: TrainerConfig) -> WorkerConfig:
+        assert config.run_id
+        folder, scratch = open_run_folder(config, config.run_id), Path(tempfile.mkdtemp(dir=self.folder))
+        return download_inputs(config, folder, scratch, print, first_node=True).worker_config
 
     @contextmanager
     def peak_bytes(self) -> Iterator[list[int]]:
