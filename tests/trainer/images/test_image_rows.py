@@ -21,6 +21,7 @@ from lorakeet_trainer.data.images.archive import ImageArchive
 from lorakeet_trainer.data.images.collect import collect_images
 from lorakeet_trainer.data.prepare import prepare
 from lorakeet_trainer.data.sources.fetch import fetch_data
+from lorakeet_trainer.preflight import eval_config
 from lorakeet_trainer.preflight.images import bounded_processor, process_images
 from lorakeet_trainer.preflight.inputs import pin_inputs
 from lorakeet_trainer.preflight.new_record import make_record
@@ -432,3 +433,18 @@ def test_a_limit_below_what_the_processor_can_do_is_refused(tmp_path):
     base = save_tiny_vlm(tmp_path / "base", "gemma4")
     with pytest.raises(JobError, match=r"data.maxImagePixels is 2000, but the processor of .* cannot go below 2520"):
         record_of(image_spec(tmp_path, base, data={"maxImagePixels": 2000}), tmp_path)
+
+
+@pytest.mark.parametrize(("rows", "warned"), [(ROWS, 1), ([ROWS[3], ROWS[6]], 0)], ids=["images", "text"])
+def test_preflight_warns_that_a_judge_cannot_see_the_images(tmp_path, tiny_vlm, monkeypatch, rows, warned):
+    monkeypatch.setattr(eval_config, "PROBE_ROWS", 0)  # The judge is not called.
+    judge = {
+        "name": "faithful",
+        "type": "judge",
+        "model": "m",
+        "prompt": "Is it right?",
+        "endpoint": "http://127.0.0.1:1",
+    }
+    changes = {"evaluation": {"graders": [judge]}, "data": {"validationFraction": 0.4}}
+    record = record_of(image_spec(tmp_path, tiny_vlm, rows, **changes), tmp_path)[0]
+    assert ["faithful" in each and "cannot see" in each for each in record.eval_warnings] == [True] * warned

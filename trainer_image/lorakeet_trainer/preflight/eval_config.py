@@ -12,6 +12,7 @@ from lorakeet.api.termination import shorten
 from lorakeet_trainer.data.dataset import TokenDataset
 from lorakeet_trainer.data.eval_prompts import decode_completion, eval_prompts, split_prompt
 from lorakeet_trainer.data.image_tokens import decode_prompt
+from lorakeet_trainer.data.images.archive import INDEX as IMAGE_INDEX
 from lorakeet_trainer.data.tokenization.tokenizer_info import TokenizerInfo
 from lorakeet_trainer.evaluation.classes import MAX_LABELS
 from lorakeet_trainer.evaluation.graders.grade import check_grader, grade
@@ -51,6 +52,11 @@ def check_references(
     if "macroF1" in spec.effective_evaluation.wanted and (labels > MAX_LABELS or 20 <= len(references) < 1.25 * labels):
         warnings.append(f"macroF1 needs a small set of labels, but {len(references):,} completions have {labels:,}.")
     for grader in spec.effective_evaluation.graders or []:
+        if grader.type == "judge" and (dataset.folder / IMAGE_INDEX).exists():
+            warnings.append(
+                f"Grader {grader.name} gets only text, so its judge cannot see the rows' images. "
+                "Have it compare the answer with a reference."
+            )
         if column := grader.reference:
             for position, row in enumerate(dataset.validation):
                 if column not in (columns := dataset.columns(row)):
