@@ -15,6 +15,8 @@ from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
 from lorakeet.api.reasons import JobError, Reason
+from lorakeet_trainer.commands import chat as chat_command
+from lorakeet_trainer.commands.detect_format import detect_format
 from lorakeet_trainer.data import limits
 from lorakeet_trainer.data.image_tokens import IMAGE, distinct_images
 from lorakeet_trainer.data.images.archive import ImageArchive
@@ -198,12 +200,37 @@ def test_both_sides_of_a_pair_have_the_image(tokenize, tmp_path):
     )
 
 
-def test_a_screenshot_in_a_tool_result_is_an_image_but_a_search_hit_is_text(tokenize, tmp_path):
-    def with_result(part):
-        return {"messages": [{"role": "user", "content": "Look"}, {"role": "tool", "content": [part]}, REPLY]}
+def with_result(message, column="messages", stored=list):
+    return {column: stored([{"role": "user", "content": "Look"}, message, REPLY])}
 
-    parts = [{"type": "image_url", "image_url": {"url": data_url(A)}}, {"type": "image", "url": "https://a.test/b.png"}]
-    assert [images for *_, images in contents(tokenize(tmp_path, [*map(with_result, parts)]))] == [[as_bytes(A)], []]
+
+INLINE = {"inlineData": {"mimeType": "image/png", "data": A64}}
+SHOT = {"type": "image_url", "image_url": {"url": data_url(A)}}
+TOOL_RESULTS = {
+    "OpenAI": with_result({"role": "tool", "content": [SHOT]}),
+    "function": with_result({"role": "function", "content": [SHOT]}),
+    "ShareGPT": with_result({"from": "observation", "value": [SHOT]}, "conversations"),
+    "JSON text": with_result({"role": "ipython", "content": [SHOT]}, "conversations", json.dumps),
+    "TRL": with_result({"role": "tool", "content": [{"type": "image", "image": "a.png"}]}),
+    "TRL, in the column": with_result({"role": "tool", "content": [{"type": "image"}]}) | {"images": ["a.png"]},
+    "MCP": with_result({"role": "tool", "content": [{"type": "image", "data": A64, "mimeType": "image/png"}]}),
+    "Bedrock": with_result(
+        {"role": "user", "content": [{"toolResult": {"content": [{"image": {"source": {"bytes": A64}}}]}}]}
+    ),
+    "Vertex AI": with_result(
+        {
+            "role": "user",
+            "parts": [{"functionResponse": {"parts": [{"inlineData": {"mimeType": "image/png", "data": A64}}]}}],
+        }
+    ),
+}
+
+
+def test_a_screenshot_in_a_tool_result_is_an_image_but_a_search_hit_is_text(tokenize, tmp_path):
+    hit = with_result({"role": "tool", "content": [{"type": "image", "url": "https://a.test/b.png"}]})
+    *found, last = contents(tokenize(tmp_path, [*TOOL_RESULTS.values(), hit]))
+    assert (found[0][2], last[2]) == ([as_bytes(A)], [])
+    assert [name for name, each in zip(TOOL_RESULTS, found, strict=True) if each != found[0]] == []
 
 
 def test_a_users_text_never_becomes_an_image_token(tokenize, tmp_path):
@@ -222,7 +249,8 @@ BAD_ROWS = {
     "the image 'http://a.test/b.png' must be at https://": chat("a", "b", images=["http://a.test/b.png?key=secret"]),
     "marks the place of 2 images, but its image column has 1": chat("<image><image>", "b", images=["a.png"]),
     "marks the place of 1 images, but its image column has 0": chat("<image>", "b"),
-    "has an image that is not a path": chat("<image>", "b", images=[7]),
+    "has an image that is not a path": user({"type": "image"}) | {"images": [7]},
+    "Set columns.image: image to read it as one": {"question": "a", "answer": "b", "image": "photos/1?key=secret"},
     "others in its image column": user({"type": "image", "url": "b.png"}) | {"images": ["a.png"]},
     "is not a valid URL": chat("a", "b", images=["https://[127.0.0.1/a.png?key=secret"]),
     "the image 'signed.png' does not exist": chat("a", "b", images=["signed.png?key=secret"]),
@@ -250,7 +278,7 @@ def test_a_bad_image_names_its_row_and_can_be_skipped(tokenize, tmp_path, messag
 
 
 @pytest.mark.parametrize(
-    "message", [each for each in BAD_ROWS if each.startswith(("marks", "columns:", "the image 'gone"))]
+    "message", [each for each in BAD_ROWS if each.startswith(("marks the place of 2", "columns:", "the image 'gone"))]
 )
 def test_the_cause_is_the_same_when_no_row_has_a_usable_image(tokenize, tmp_path, message):
     with pytest.raises(JobError) as raised:
@@ -299,6 +327,29 @@ def test_an_image_column_that_a_mapping_leaves_out_is_not_fetched_and_changes_no
     assert "'image', which is not used, since columns.image does not name it" in inputs.data.train[0].warnings[0]
 
 
+NOT_MARKED = [
+    {"prompt": "docker run <image> does?", "completion": "b", "image": "nginx:1.27"},
+    {"prompt": "docker run <image> does?", "completion": "b", "images": []},
+    {"prompt": "a", "completion": '{"type": "image", "alt": "<image>"}', "image": "nginx:1.27"},
+]
+
+
+def test_a_text_model_keeps_rows_that_only_mention_images(tiny_model, tmp_path):
+    rows = [*NOT_MARKED, {"prompt": "a", "completion": "<image>", "image": "a.png", "blocks": [{"type": "image"}]}]
+    assert record_of(image_spec(tmp_path, tiny_model, rows), tmp_path)[0].data.rows == len(rows)
+
+
+def test_a_text_run_that_skips_a_row_with_an_image_has_a_new_id(tiny_model, tmp_path):
+    spec = image_spec(tmp_path, tiny_model, [ROWS[3], FORMATS["LLaVA"]], data={"onInvalidRow": "skip"})
+    record = record_of(spec, tmp_path)[0]
+    assert (record.data.rows, record.run_id != run_id(spec, tmp_path)) == (1, True)
+
+
+def test_init_reads_a_column_of_container_images_as_text(tmp_path):
+    (tmp_path / "rows.jsonl").write_text(jsonl(NOT_MARKED))
+    assert not detect_format(tmp_path / "rows.jsonl").images
+
+
 @pytest.mark.parametrize(
     ("row", "objective"),
     [
@@ -306,6 +357,7 @@ def test_an_image_column_that_a_mapping_leaves_out_is_not_fetched_and_changes_no
         ({"prompt": "a", "completion": "b", "images": 3}, "sft"),
         ({"prompt": "a", "chosen": "b", "rejected": "c", "image": "a.png"}, "reward"),
         ({"text": "a", "image": "a.png"}, "pretrain"),
+        *((row, "sft") for row in NOT_MARKED),
     ],
 )
 def test_a_job_on_text_stays_one_whatever_else_is_named_image(tiny_vlm, tmp_path, row, objective):
@@ -406,6 +458,9 @@ def test_a_template_that_reads_only_parts_gets_every_message_as_parts(tokenize, 
     parts_only = TEMPLATE.replace("{% if m.content is string %}{{ m.content }}{% else %}", "{% if true %}")
     base = save_tiny_vlm(tmp_path / "base", "qwen3_vl", parts_only)
     assert contents(record_of(image_spec(tmp_path, base), tmp_path)[1]) == contents(tokenize(tmp_path, ROWS))
+    processor, turns = stock_processor(base), ROWS[3]["messages"]
+    rendered = processor.apply_chat_template(chat_command._for_processor(turns, processor))
+    assert rendered == "".join(f"<|im_start|>{each['role']}\n{each['content']}<|im_end|>\n" for each in turns)
 
 
 @pytest.mark.parametrize(

@@ -71,7 +71,7 @@ def test_in_a_pod_a_row_reaches_only_the_data_files_volume(tmp_path):
 def test_urls_need_a_listed_host_also_after_a_redirect(tmp_path, monkeypatch):
     tls, certificate = self_signed(tmp_path)
     monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
-    pages, asked = {"/set/a.png": (200, {}, A), "/b?sig=secret": (200, {}, B), "/private": (403, {}, b"")}, []
+    pages, asked = {"/set/a.png": (200, {}, A), "/b?sig=secret": (200, {}, B), "/own.png": (403, {}, b"")}, []
 
     def other_site(request):
         asked.append(request.path)
@@ -82,16 +82,16 @@ def test_urls_need_a_listed_host_also_after_a_redirect(tmp_path, monkeypatch):
         serving(other_site, tls=tls) as other,
     ):
         limits, uri = Limits(https_hosts=[site[8:]]), f"{site}/set/rows.jsonl"
-        pages["/set/rows.jsonl"] = 200, {}, rows("a.png", f"{site}/b?sig=secret", "/private", "gone.png").encode()
+        pages["/set/rows.jsonl"] = 200, {}, rows("a.png", f"{site}/b?sig=secret", "/own.png", "gone.png").encode()
         first, second, private, gone = collected(tmp_path, uri, limits=limits)
         assert (first, second, "answered 403" in private, "answered 404" in gone) == (A, B, True, True)
-        pages["/away"] = 302, {"Location": f"{other}/a.png"}, b""
-        for source in (f"{other}/a.png", f"{other[6:]}/a.png", "/away"):
+        pages["/away.png"] = 302, {"Location": f"{other}/a.png"}, b""
+        for source in (f"{other}/a.png", f"{other[6:]}/a.png", "/away.png"):
             pages["/set/rows.jsonl"] = 200, {}, rows(source).encode()
             with pytest.raises(JobError, match=r"line 1: .* not in limits\.httpsHosts"):
                 collected(tmp_path, uri, limits=limits)
         assert asked == []
-        pages["/away"] = 503, {}, b""  # An outage must not let data.onInvalidRow skip the row.
+        pages["/away.png"] = 503, {}, b""  # An outage must not let data.onInvalidRow skip the row.
         with pytest.raises(JobError) as raised:
             collected(tmp_path, uri, limits=limits)
         assert raised.value.reason is Reason.STORAGE_UNAVAILABLE

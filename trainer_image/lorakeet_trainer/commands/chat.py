@@ -25,6 +25,7 @@ from lorakeet_trainer.commands.result_model import (
     run_command,
     stop_ids,
 )
+from lorakeet_trainer.data.chat_template.content_parts import PartsTemplate, as_parts, default_template
 from lorakeet_trainer.data.row_formats.json_values import parse_json
 from lorakeet_trainer.data.row_formats.messages import read_tools
 from lorakeet_trainer.data.types import RowError
@@ -66,6 +67,17 @@ def _load_models(result: LocalResult, base: ModelLocation, tuned: ModelLocation,
     return [_ChatModel("base", model, model.disable_adapter), _ChatModel("tuned", model)]
 
 
+def _for_processor(chat: list[Json], processor: Any) -> list[Json]:
+    """Returns a copy, with text as a string or as parts, as in training."""
+    template = PartsTemplate(default_template(processor) or "", processor.tokenizer.special_tokens_map)
+    return [
+        each | {"content": as_parts(each["content"])}
+        if isinstance(each["content"], str) and not template.takes_strings
+        else deepcopy(each)
+        for each in chat
+    ]
+
+
 def _generate(
     chat_model: _ChatModel, tokenizer: Any, processor: Any, tools: list[Json] | None, max_tokens: int, stops: list[int]
 ) -> str:
@@ -81,7 +93,7 @@ def _generate(
 
     if processor:
         options = {"add_generation_prompt": True, "tokenize": True, "return_dict": True, "return_tensors": "pt"}
-        inputs = processor.apply_chat_template(deepcopy(chat_model.chat), tools=tools, **options)
+        inputs = processor.apply_chat_template(_for_processor(chat_model.chat, processor), tools=tools, **options)
     elif tokenizer.chat_template:
         inputs = tokenizer.apply_chat_template(
             chat_model.chat, tools=tools, add_generation_prompt=True, return_tensors="pt"

@@ -10,6 +10,7 @@ import tempfile
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -29,6 +30,7 @@ from lorakeet_trainer.data.types import (
     RawRow,
     RowError,
     RowFormatError,
+    UnclearImageError,
     Unpaired,
 )
 
@@ -59,7 +61,11 @@ def _read(value: Any, spec: Spec, sources: list[str] | None = None) -> Example:
             sources.append(source)
         return hash(source)
 
-    return read_example(value, spec.data.train[0].columns, spec, lambda _: None, look_up)[0]
+    read = partial(read_example, value, spec.data.train[0].columns, spec, lambda _: None)
+    try:
+        return read(look_up)[0]
+    except UnclearImageError:
+        return read(None)[0]
 
 
 def _read_as(path: Path, row_type: RowType, columns: dict[str, str]) -> DetectedFormat:

@@ -41,6 +41,10 @@ class RowImageError(RowError):
     """A row has images, but does not say where they are or where they go."""
 
 
+class UnclearImageError(RowError):
+    """A row may or may not be meant to have an image. It is invalid only in a job whose other rows have images."""
+
+
 class ImageError(Exception):
     """An image cannot be used. The message gives the cause and the remedy; the handler prepends the image's name."""
 

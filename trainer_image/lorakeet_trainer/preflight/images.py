@@ -15,6 +15,7 @@ from transformers import AutoConfig
 from lorakeet.api.reasons import JobError, Reason
 from lorakeet.api.spec import Spec
 from lorakeet.storage.layout import THUMBNAILS, TOKENIZER
+from lorakeet_trainer.data.chat_template.content_parts import default_template
 from lorakeet_trainer.data.dataset import TokenDataset
 from lorakeet_trainer.data.image_tokens import is_image
 from lorakeet_trainer.data.images.decode import open_image
@@ -93,9 +94,7 @@ def process_images(collected: CollectedImages, processor: Any, token_id: int) ->
                 yield from pool.map(process, range(start, min(start + _CHUNK, count)))
 
     expansions = list(process_all(len(collected.writer.names)))
-    templates = processor.chat_template
-    template = templates.get("default") if isinstance(templates, dict) else templates
-    return ProcessedImages(collected, expansions, template, processor.image_token, token_id)
+    return ProcessedImages(collected, expansions, default_template(processor), processor.image_token, token_id)
 
 
 def store_images(

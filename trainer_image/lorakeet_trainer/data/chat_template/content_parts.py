@@ -2,11 +2,18 @@
 
 import re
 from functools import cached_property
+from typing import Any
 
 from lorakeet.api.base import Json
 from lorakeet_trainer.data.chat_template.render import ChatTemplate
 from lorakeet_trainer.data.chat_template.validate import SENTINEL
 from lorakeet_trainer.data.types import IMAGE_MARK, RowError
+
+
+def default_template(processor: Any) -> str | None:
+    templates = processor.chat_template
+    template: str | None = templates.get("default") if isinstance(templates, dict) else templates
+    return template
 
 
 def as_parts(content: str) -> list[Json]:
@@ -17,7 +24,7 @@ def as_parts(content: str) -> list[Json]:
 
 class PartsTemplate(ChatTemplate):
     @cached_property
-    def _takes_strings(self) -> bool:
+    def takes_strings(self) -> bool:
         """Some templates for images read every message as parts, and print nothing for a string."""
         chat = [{"role": "user", "content": SENTINEL}, {"role": "assistant", "content": SENTINEL}]
         try:
@@ -29,7 +36,7 @@ class PartsTemplate(ChatTemplate):
         self, messages: list[Json], tools: list[Json] | None, *, prompt: bool, settings: Json | None = None
     ) -> str:
         converted = [
-            each if self._takes_strings and IMAGE_MARK not in content else each | {"content": as_parts(content)}
+            each if self.takes_strings and IMAGE_MARK not in content else each | {"content": as_parts(content)}
             for each in messages
             for content in [each["content"]]
         ]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from lorakeet.api.objectives import RowType
 from lorakeet.api.spec_data import Source
 from lorakeet_trainer.data.row_formats.columns import normalize_name
-from lorakeet_trainer.data.row_formats.row_images import header_format
+from lorakeet_trainer.data.row_formats.image_column import header_format
 from lorakeet_trainer.data.types import FileError, RawRow, RowError, RowFormatError
 
 HEADER_SEARCH_ROWS = 40

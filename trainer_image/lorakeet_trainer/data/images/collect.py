@@ -19,8 +19,8 @@ from lorakeet_trainer.data.file_formats.dispatch import read_rows
 from lorakeet_trainer.data.images.archive import ImageWriter
 from lorakeet_trainer.data.images.locations import ImageReader
 from lorakeet_trainer.data.images.sources import CollectedImages, source_key
+from lorakeet_trainer.data.row_formats.image_column import image_column
 from lorakeet_trainer.data.row_formats.parse import as_row, read_example
-from lorakeet_trainer.data.row_formats.row_images import image_column
 from lorakeet_trainer.data.sources.fetch import DataFile, FetchedData, FetchedSource
 from lorakeet_trainer.data.types import FileError, ImageError, RawRow, RowError, RowFormatError, RowImageError
 from lorakeet_trainer.process.activity import report_activity

@@ -6,11 +6,9 @@ decodes them.
 """
 
 import re
-from copy import copy
 from typing import Any
 
 from lorakeet.api.base import Json
-from lorakeet_trainer.data.row_formats.json_values import as_structure
 from lorakeet_trainer.data.types import RowError
 
 DELIMITER = "\ufdd3"  # The encoder rejects it in text, so it cannot come from a row that has no image.
@@ -66,35 +64,3 @@ def untyped_image(part: Json) -> Json | None:
         if str(media.get("mimeType") or media.get("mime_type")).startswith("image/"):
             return dict(media)
     return None
-
-
-def _is_screenshot(part: Any) -> bool:
-    """In a tool's result, {"type": "image", "url": ...} may as well be a search hit."""
-    if not isinstance(part, dict):
-        return False
-    has_data = any(value is not None for key, value in part.items() if key not in ("type", "index"))
-    return part.get("type") in URL_TYPES or (
-        part.get("type") == "image" and (not has_data or isinstance(part.get("source"), dict))
-    )
-
-
-def with_tool_images(row: Json) -> Json:
-    """Marks the images in tools' results. For a model that takes only text, those stay JSON like any other result."""
-
-    def convert(message: Any) -> Any:
-        if not (
-            isinstance(message, dict) and message.get("role") == "tool" and isinstance(message.get("content"), list)
-        ):
-            return message
-        parts = [
-            {"type": "text", "text": delimited(each)} if _is_screenshot(each) else each for each in message["content"]
-        ]
-        return message | {"content": parts}
-
-    converted = copy(row)  # A DecodedRow stays one.
-    for name, value in row.items():
-        if name.lower() == "messages" and isinstance(value, str) and '"tool"' in value:
-            value = as_structure(value, repr(name))
-        if isinstance(value, list):
-            converted[name] = [*map(convert, value)]
-    return converted

@@ -22,6 +22,11 @@ def is_message(value: Any) -> bool:
     return isinstance(value, dict) and any(key.lower() in ("role", "from") for key in value)
 
 
+def is_tool_message(message: Json) -> bool:
+    speakers = (as_text(value) for key, value in message.items() if key.lower() in ("role", "from"))
+    return any(_ROLES.get(each.strip().lower()) == "tool" for each in speakers)
+
+
 def read_messages(values: Any) -> tuple[list[Json], list[int]]:
     """Returns the normalized messages, and the indices of the assistant turns to train on."""
     if not isinstance(values, list):

@@ -1,6 +1,7 @@
 """Parses a row in any known format into a conversation, a document, a pair, a labelled completion or a prompt."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from lorakeet.api.base import Json
@@ -8,10 +9,11 @@ from lorakeet.api.spec import Spec
 from lorakeet.api.spec_data import Columns
 from lorakeet_trainer.data.row_formats.alpaca import as_turns, prompt_messages, with_system
 from lorakeet_trainer.data.row_formats.columns import RowFormat, detect_row_format, unused_columns
+from lorakeet_trainer.data.row_formats.image_column import read_with_images, reject_image_column
 from lorakeet_trainer.data.row_formats.json_values import as_structure, as_text, check_size, parse_json
 from lorakeet_trainer.data.row_formats.messages import is_message, read_messages, read_tools
 from lorakeet_trainer.data.row_formats.preference import read_label, read_pair, read_prompt
-from lorakeet_trainer.data.row_formats.row_images import ImageLookup, reject_image_column, take_images
+from lorakeet_trainer.data.row_formats.row_images import NO_VISION, ImageLookup
 from lorakeet_trainer.data.row_formats.vendors import as_openai, is_plain, is_untyped_parts, with_openai_columns
 from lorakeet_trainer.data.types import CORRECTED, Conversation, Document, Example, RowError, Unpaired
 
@@ -23,13 +25,14 @@ def read_example(
 
     Without `look_up`, the model takes only text.
     """
-    row = as_row(value)
-    if look_up is None:
-        reject_image_column(row, columns)
-        return _read_row(row, columns, spec, warn)
-    row, columns, images = take_images(row, columns, spec.objective.info, look_up, warn)
-    example, other_columns = _read_row(row, columns, spec, warn)
-    return images.attach(example), other_columns
+    row, read = as_row(value), partial(_read_row, spec=spec, warn=warn)
+    if look_up:
+        return read_with_images(row, columns, spec.objective.info, look_up, warn, read)
+    if columns.image:
+        raise RowError(NO_VISION)
+    example, other_columns = read(row, columns)
+    reject_image_column(example, other_columns, warn)
+    return example, other_columns
 
 
 def as_row(value: Any) -> Json:

@@ -10,9 +10,9 @@ from lorakeet_trainer.data.types import RowError
 _LOSS_KEYS = ("loss", "loss_scale", "train", "training")
 _MEDIA = {"image", "video", "document", "audio", "inlineData", "fileData", "inline_data", "file_data"}
 _CALLS = {"toolUse": ("toolUseId", "input"), "functionCall": ("id", "args"), "function_call": ("id", "args")}
-_RESULTS = ("toolResult", "functionResponse", "function_response")
+TOOL_RESULTS = ("toolResult", "functionResponse", "function_response")
 _IGNORED = {"cachePoint", "thoughtSignature"}
-_PART_KEYS = {"text", "thought", "reasoningContent", *_MEDIA, *_CALLS, *_RESULTS, *_IGNORED}
+_PART_KEYS = {"text", "thought", "reasoningContent", *_MEDIA, *_CALLS, *TOOL_RESULTS, *_IGNORED}
 
 
 def is_untyped_parts(value: Any) -> bool:
@@ -52,7 +52,7 @@ def _from_parts(message: Json, parts: list[Json]) -> list[Json]:
         for key in part.keys() & _CALLS.keys():
             name, call_id, arguments = (_field(part[key], each) for each in ("name", *_CALLS[key]))
             calls.append({"name": name, "id": call_id, "arguments": arguments})
-        results += [_tool_message(part[key]) for key in _RESULTS if key in part]
+        results += [_tool_message(part[key]) for key in TOOL_RESULTS if key in part]
     converted = {"content": "".join(texts), "reasoning_content": "".join(thoughts), "tool_calls": calls}
     converted = {key: each for key, each in converted.items() if each}
     rest = {key: each for key, each in message.items() if key not in ("parts", "content")}
