@@ -27,6 +27,7 @@ from tests.support.vision import (
 pytestmark = pytest.mark.long
 
 TOWER = {"method": {"trainVisionTower": True}}
+FULL = {"method": {"type": "full", "lora": None, "trainVisionTower": True}}
 DPO = {"objective": {"type": "dpo", "dpo": {"beta": 0.5}}}
 GRADER = {"name": "vowel", "type": "regex", "pattern": "^[^e]*$"}
 GRPO = {"objective": {"type": "grpo", "grpo": {"graders": [GRADER], "samples": 3, "maxNewTokens": 4}}}
@@ -40,8 +41,10 @@ def runtime(**settings):
 CASES = {family: (family, {}) for family in FAMILIES} | {
     "idefics3, tower": ("idefics3", TOWER | runtime(microBatchTokens=64)),
     "qwen3_5, tower, stage 2": ("qwen3_5", TOWER | runtime(zeroStage=2, microBatchTokens=64)),
+    "qwen3_vl, tower, stage 2": ("qwen3_vl", TOWER | runtime(zeroStage=2)),
+    "gemma4, tower, full, stage 2": ("gemma4", FULL | runtime(zeroStage=2)),
     "qwen3_vl, tower, stage 3": ("qwen3_vl", TOWER | runtime(zeroStage=3, gradientCheckpointing=True)),
-    "gemma3, tower, full": ("gemma3", {"method": {"type": "full", "lora": None, "trainVisionTower": True}}),
+    "gemma3, tower, full": ("gemma3", FULL),
     "gemma4, tower, checkpointing": ("gemma4", TOWER | runtime(gradientCheckpointing=True)),
     "gemma3, stage 3": ("gemma3", runtime(zeroStage=3)),
     "gemma3, padded": ("gemma3", runtime(attention="padded")),
@@ -116,7 +119,9 @@ class Stock:
 
     def completion_logprobs(self, row, completion):
         inputs = stock_inputs(self.processor, self.folder, row | {"messages": row["messages"][:1]}, prompt=True)
-        ids = torch.cat([inputs["input_ids"], torch.tensor([completion[:-1]], dtype=torch.long)], dim=1)
+        sampled = torch.tensor([completion[:-1]], dtype=torch.long)
+        sampled[sampled == self.model.config.image_token_id] = 0  # transformers would expect an image for it.
+        ids = torch.cat([inputs["input_ids"], sampled], dim=1)
         for name in [name for name in inputs if "token_type" in name]:
             inputs[name] = F.pad(inputs[name], (0, len(completion) - 1))
         logits = self.model(**dict(inputs) | {"input_ids": ids, "attention_mask": None}).logits[0, -len(completion) :]
@@ -175,7 +180,10 @@ def test_losses_gradients_and_completions_equal_stock(prepared, outcomes, case):
         stock.model.load_state_dict(weights[-1], strict=False)
         rows = enumerate(map(first_turn, ROWS))
         arguments = stock.model, stock.processor, stock.folder
-        assert outcome["completions"] == [stock_completion(*arguments, row, NEW_TOKENS - n % 3) for n, row in rows]
+        expected = [stock_completion(*arguments, row, NEW_TOKENS - n % 3) for n, row in rows]
+        for actual, ids in zip(outcome["completions"], expected, strict=True):
+            end = [*ids, placeholder := stock.model.config.image_token_id].index(placeholder) + 1
+            assert actual[:end] == ids[:end]  # Ours continues from token 0 after a placeholder.
 
 
 def test_one_of_two_ranks_has_no_image(outcomes):
@@ -184,7 +192,10 @@ def test_one_of_two_ranks_has_no_image(outcomes):
 
 
 def test_a_frozen_tower_encodes_each_image_once_over_all_ranks_steps_and_generation(outcomes):
-    assert {outcome["encoded"] for case, outcome in outcomes.items() if "tower" not in case} == {len(SIZES)}
+    encoded = {case: outcome["encoded"] for case, outcome in outcomes.items() if "tower" not in case}
+    # At ZeRO-3 the ranks make equally many calls, and both feature files have an odd number of images.
+    assert encoded.pop("gemma3, stage 3") == len(SIZES) + 2 * (outcomes["gemma3"]["ranks"] - 1)
+    assert {*encoded.values()} == {len(SIZES)}
 
 
 def test_models_without_recurrent_layers_generate_with_continuous_batching(outcomes):

@@ -111,6 +111,8 @@ class LogProbModel(torch.nn.Module):
 
     def hidden_states(self, batch: MicroBatch) -> tuple[torch.Tensor, torch.Tensor]:
         """Returns the head's input, [predictions, hidden_size], and the model's logits for the first token, [vocab]."""
+        # Before the vision tower runs, so that the adapters' gradients come last, in the same order on every rank.
+        self.fusion.begin_pass()
         tree = batch.layout.tree
         if self.attention == "padded":
             # Padding goes on the right, where no real token of a causal model can see it.
@@ -153,7 +155,6 @@ class LogProbModel(torch.nn.Module):
             bound = self._neftune_alpha * (as_batch(batch.row_lengths)[..., None] * embeddings.shape[-1]).rsqrt()
             return embeddings + (torch.empty_like(embeddings).uniform_(-1, 1) * bound).to(embeddings.dtype)
 
-        self.fusion.begin_pass()
         noisy = self.training and self._neftune_alpha
         with (
             self.head.register_forward_pre_hook(capture),

@@ -26,6 +26,7 @@ from lorakeet_trainer.models.router_loss import RouterLoss
 from lorakeet_trainer.planning.deepspeed_config import zero_settings
 from lorakeet_trainer.planning.memory import bucket_elements
 from lorakeet_trainer.process.distributed import TIMEOUT, RankGroup
+from lorakeet_trainer.training.engine.gradient_order import GradientOrder
 
 Loss = Callable[[torch.Tensor, MicroBatch], torch.Tensor]
 """Maps the model's output to sums over the micro-batch: a scalar loss, or [1 + metrics] with the loss first."""
@@ -74,6 +75,7 @@ class Engine:
         self._scales_loss = plan.precision == "fp16"
         config = zero_settings(plan) | {"gradient_clipping": max_grad_norm if self.stage else 0.0}
         self._engine: Any = deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
+        self._order = GradientOrder(self.parameters.values(), group) if self.stage == 2 and group.size > 1 else None
         if self.stage == 0:  # DeepSpeed would flatten up to 2 GB of gradients at once, even with no other rank.
             self._engine.enable_backward_allreduce = group.size > 1
             self._engine.allreduce_gradients = partial(self._engine.allreduce_gradients, bucket_elements(plan))
@@ -123,6 +125,8 @@ class Engine:
 
     def update(self, learning_rate: float) -> float:
         """Applies the gradient, and returns its norm before clipping."""
+        if self._order:
+            self._order.check()
         self.before_update()
         for param_group in self.optimizer.param_groups:
             param_group["lr"] = learning_rate
