@@ -217,12 +217,7 @@ TOOL_RESULTS = {
     "Bedrock": with_result(
         {"role": "user", "content": [{"toolResult": {"content": [{"image": {"source": {"bytes": A64}}}]}}]}
     ),
-    "Vertex AI": with_result(
-        {
-            "role": "user",
-            "parts": [{"functionResponse": {"parts": [{"inlineData": {"mimeType": "image/png", "data": A64}}]}}],
-        }
-    ),
+    "Vertex AI": with_result({"role": "user", "parts": [{"functionResponse": {"parts": [INLINE]}}]}),
 }
 
 

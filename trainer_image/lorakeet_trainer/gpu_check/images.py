@@ -13,7 +13,7 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 
 from lorakeet.api.base import Json
 from lorakeet_trainer.data.dataset import TokenDataset, TokenSequence
-from lorakeet_trainer.data.eval_prompts import EvalPrompt
+from lorakeet_trainer.data.eval_prompts import split_prompt
 from lorakeet_trainer.data.image_tokens import Ids, distinct_images, is_image
 from lorakeet_trainer.data.images.decode import open_image
 from lorakeet_trainer.evaluation.generation import generate
@@ -123,7 +123,7 @@ def _plain_logits(model: Any, images: ImageInputs, ids: Ids) -> torch.Tensor:
 @torch.no_grad()
 def _greedy_shortfall(trainer: Trainer, rows: list[TokenSequence], logits_of: Any) -> float:
     """Returns how far a generated token's logit falls below the best. Rounding can change which token is the best."""
-    prompts = [EvalPrompt(row.ids[: row.loss_mask.argmax()], row.ids[:0]) for row in rows]
+    prompts = [*map(split_prompt, rows)]
     completions = generate(trainer.state.model.eval(), prompts, [_NEW_TOKENS] * len(rows), [0], 999, trainer.group)
     trainer.state.model.train()
     shortfalls = []

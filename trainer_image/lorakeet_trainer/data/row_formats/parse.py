@@ -25,12 +25,13 @@ def read_example(
 
     Without `look_up`, the model takes only text.
     """
-    row, read = as_row(value), partial(_read_row, spec=spec, warn=warn)
+    row = as_row(value)
     if look_up:
+        read = partial(_read_row, spec=spec, warn=warn)
         return read_with_images(row, columns, spec.objective.info, look_up, warn, read)
     if columns.image:
         raise RowError(NO_VISION)
-    example, other_columns = read(row, columns)
+    example, other_columns = _read_row(row, columns, spec, warn)
     reject_image_column(example, other_columns, warn)
     return example, other_columns
 

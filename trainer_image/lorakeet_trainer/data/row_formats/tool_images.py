@@ -16,8 +16,10 @@ _PART_KEYS = ("content", "value", "parts")
 
 def _is_image(part: Any) -> bool:
     """In a tool's result, {"type": "image", "url": ...} may as well be a search hit."""
-    if not isinstance(part, dict) or part.get("type") != "image":
-        return isinstance(part, dict) and part.get("type") in URL_TYPES
+    if not isinstance(part, dict):
+        return False
+    if part.get("type") != "image":
+        return part.get("type") in URL_TYPES
     keys = {key for key, value in part.items() if value is not None} - {"type", "index"}
     if keys <= {"image"} or isinstance(part.get("source"), dict):
         return True
